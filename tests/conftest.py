@@ -1,0 +1,95 @@
+"""Fixtures for every test folder: tiny random models, two real ones, and engines on them."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import kvgrove
+from tests.support.tiny import Tiny, write_tiny
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model(**options)` is a folder shared by all tests. To change one, use `write_tiny`."""
+    folders = {}
+
+    def folder_for(**options):
+        key = repr(Tiny(**options))
+        if key not in folders:
+            folders[key] = write_tiny(tmp_path_factory.mktemp("tiny"), **options)
+        return folders[key]
+
+    return folder_for
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tiny_model):
+    return tiny_model()
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt2_folder(tiny_model):
+    return tiny_model(family="gpt2", dtype="f32")
+
+
+@pytest.fixture
+def new_engine(tiny_folder):
+    """`new_engine(folder=None, **load_keywords)` loads a fresh engine, closed after the test."""
+    with contextlib.ExitStack() as engines:
+
+        def load(folder=None, **keywords):
+            keywords.setdefault("threads", 1)
+            return engines.enter_context(kvgrove.load(folder or tiny_folder, **keywords))
+
+        yield load
+
+
+@pytest.fixture
+def engine(new_engine):
+    return new_engine()
+
+
+def _hub_folder(name):
+    from huggingface_hub import snapshot_download
+
+    files = ["config", "generation_config", "tokenizer", "tokenizer_config"]
+    patterns = ["model.safetensors", *(f"{file}.json" for file in files)]
+    return Path(snapshot_download(name, allow_patterns=patterns))
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    return _hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder():
+    return _hub_folder("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def smollm(smollm_folder):
+    """Shared by all tests: its cache holds what earlier tests left there."""
+    with kvgrove.load(smollm_folder) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def gpt2(gpt2_folder):
+    """Shared by all tests: its cache holds what earlier tests left there."""
+    with kvgrove.load(gpt2_folder) as shared:
+        yield shared
