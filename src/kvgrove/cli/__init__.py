@@ -1,0 +1,90 @@
+"""The `kvgrove` command: its subcommands, and how each way of failing ends."""
+
+import errno
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+import typer
+
+from kvgrove.errors import Error
+
+FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+
+# These mean that the user named a wrong path. Any other OSError is the machine's fault.
+_BAD_PATH = {
+    errno.ENOENT,
+    errno.EEXIST,
+    errno.EISDIR,
+    errno.ENOTDIR,
+    errno.EACCES,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model can write any character.
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _report("warning", message)
+        try:
+            status = _run(arguments)
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            return INTERRUPTED
+        except BrokenPipeError:
+            _discard_stdout()
+            return PIPE_CLOSED
+        except Error as error:
+            _report("error", error)
+            return BAD_INPUT
+        except OSError as error:
+            _report("error", f"{error.filename}: {error.strerror}." if error.filename else error)
+            return BAD_INPUT if error.errno in _BAD_PATH else FAILED
+    return status
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    try:
+        _build_app()(arguments, prog_name="kvgrove")
+    except SystemExit as end:
+        if isinstance(end.__context__, BrokenPipeError):  # Typer reports that as a failure.
+            raise end.__context__ from None
+        return int(end.code or 0)
+    return 0
+
+
+def _build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Run a language model that never computes the same prefix twice.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(lambda: None)
+    if find_spec("kvgrove.cli.cache"):
+        from kvgrove.cli import cache
+
+        app.add_typer(cache.app, name="cache")
+    if find_spec("kvgrove.cli.serve"):
+        from kvgrove.cli import serve
+
+        app.command()(serve.serve)
+    return app
+
+
+def _report(kind: str, message: object) -> None:
+    label = typer.style(f"{kind}:", fg="red" if kind == "error" else "yellow", bold=True)
+    typer.echo(f"{label} {message}", err=True)
+
+
+def _discard_stdout() -> None:
+    """Keep the interpreter's last flush from complaining about the closed pipe."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,119 @@
+"""The flags that every command with a model shares: `-m` and the keywords of `load`."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import kvgrove
+from kvgrove.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from kvgrove.api.engine import Engine
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Command = Callable[..., None]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result's fields as JSON.")]
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    """The model and the keywords of `load` that a command line gave."""
+
+    model: str
+    keywords: Mapping[str, Any]
+
+    def load(self) -> "Engine":
+        return kvgrove.load(self.model, **self.keywords)
+
+
+def default_cache_dir() -> Path:
+    """Name the user's folder for the disk tier. Creates nothing."""
+    import platformdirs
+
+    return platformdirs.user_cache_path("kvgrove", appauthor=False)
+
+
+def engine_flags(*, disk_by_default: bool) -> Callable[[Command], Command]:
+    """Spell a command's parameter `flags: EngineFlags` as `-m` and the keywords of `load`."""
+    folder = "the user's cache folder" if disk_by_default else "none"
+    rope = 'As in config.json: \'{"rope_type": "linear", "factor": 4}\'.'
+    group = [
+        flag("model", str, "NAME", "Hub name or folder.", "--model", "-m", default=DEFAULT_MODEL),
+        flag("memory", str, "SIZE", "Most KV state in memory, such as 512MB or 2GiB."),
+        flag("context_size", int, "N", "Longest sequence. Default: the model's."),
+        flag("chunk_size", int, "N", "Most tokens in one forward pass."),
+        flag("threads", int, "N", "Default: the physical cores."),
+        flag("precision", str, "NAME", "auto, or portable for the same bits on every CPU."),
+        flag("speculate", bool, None, "Draft tokens; changes speed only.", default=True),
+        flag("rope_scaling", str, "JSON", rope),
+        flag("cache_dir", Path, "FOLDER", f"Folder of the disk tier. Default: {folder}."),
+        flag("disk", str, "SIZE", "Size of the disk tier. Default: 10GB."),
+    ]
+    if disk_by_default:
+        group.append(flag("no_cache_dir", bool, None, "Keep no disk tier.", "--no-cache-dir"))
+    return flag_group("flags", group, lambda given: _collect(given, disk_by_default))
+
+
+def flag_group(
+    name: str, group: list[inspect.Parameter], collect: Callable[[dict[str, Any]], object]
+) -> Callable[[Command], Command]:
+    """Show Typer `group` in place of the parameter `name`, which gets `collect(flags given)`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            values = {member.name: arguments.pop(member.name) for member in group}
+            given = {key: value for key, value in values.items() if value is not None}
+            command(**arguments, **{name: collect(given)})
+
+        signature = inspect.signature(command, eval_str=True)
+        parameters = [p for p in signature.parameters.values() if p.name != name] + group
+        wrapper.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+        return wrapper
+
+    return decorate
+
+
+def flag(
+    name: str, kind: Any, metavar: str | None, help: str, *spellings: str, default: Any = None
+) -> inspect.Parameter:
+    """Describe one flag of a group."""
+    option = typer.Option(*spellings, metavar=metavar, help=help, show_default=default is not None)
+    annotation = Annotated[kind | None if default is None else kind, option]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
+
+
+def _collect(keywords: dict[str, Any], disk_by_default: bool) -> EngineFlags:
+    model = keywords.pop("model")
+    if keywords.pop("no_cache_dir", False):
+        if "cache_dir" in keywords:
+            raise InvalidRequest("--cache-dir and --no-cache-dir contradict each other; give one.")
+    elif disk_by_default:
+        keywords.setdefault("cache_dir", default_cache_dir())
+    for size in ("memory", "disk"):
+        if keywords.get(size, "").isdecimal():
+            keywords[size] = int(keywords[size])
+    if "rope_scaling" in keywords:
+        keywords["rope_scaling"] = json_flag("--rope-scaling", keywords["rope_scaling"])
+    return EngineFlags(model, keywords)
+
+
+def json_flag(flag: str, text: str) -> dict[str, Any]:
+    """Parse the value of a flag that takes a JSON object."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{flag} takes a JSON object, and this is none: {error}.") from None
+    if not isinstance(value, dict):
+        raise InvalidRequest(f"{flag} takes a JSON object in braces, not {text}.")
+    return value
