@@ -1,0 +1,70 @@
+"""The files of a model folder, as transformers lays them out."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from kvgrove.errors import ModelError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object, in any Unicode encoding that an editor may have saved it in."""
+    if not path.is_file():
+        raise ModelError(f"{path} is missing. Give the folder that holds the model's files.")
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{path} is damaged, or not Unicode text. Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        raise ModelError(
+            f"{path} is damaged: it is not valid JSON ({error}). Correct it or download it again."
+        ) from error
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} is damaged: it holds no JSON object. Download it again.")
+    return value
+
+
+def weights_files(folder: Path) -> list[Path]:
+    """List the files that should hold the weights. Shards may be absent; [] if none is named."""
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    index = folder / WEIGHTS_INDEX
+    if not index.exists():
+        return []
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards or not all(map(_is_file_name, shards.values())):
+        raise ModelError(
+            f"{index} is damaged: its weight_map must map tensors to files in the same folder. "
+            "Download it again."
+        )
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def no_weights_error(folder: Path) -> ModelError:
+    """Tell weights in another format from no weights at all."""
+    for pattern in ("*.gguf", "pytorch_model*.bin", "*.pth", "*.onnx", "*.h5", "*.msgpack"):
+        for found in folder.glob(pattern):
+            return ModelError(
+                f"{found} holds weights in an unsupported format. kvgrove reads safetensors, "
+                "which transformers writes with `save_pretrained`."
+            )
+    return ModelError(
+        f"The weights are missing from {folder}: it has neither {WEIGHTS} nor {WEIGHTS_INDEX}. "
+        "Download the whole model."
+    )
+
+
+def _is_file_name(value: object) -> bool:
+    return (
+        isinstance(value, str)
+        and value.isprintable()
+        and 0 < len(value.encode()) < 256
+        and Path(value).name == value
+    )

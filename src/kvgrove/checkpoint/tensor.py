@@ -1,0 +1,113 @@
+"""Weights in a safetensors file, read block by block so that loading never holds two copies."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from blake3 import blake3
+from numpy.typing import NDArray
+
+from kvgrove.checkpoint.fingerprint import digest
+from kvgrove.checkpoint.header import FormatError, read_header, read_into
+from kvgrove.errors import ModelError
+
+Dtype = Literal["f32", "bf16", "f16"]
+
+_DTYPES: dict[str, Dtype] = {"F32": "f32", "BF16": "bf16", "F16": "f16"}
+_STORED_AS = {"f32": "<f4", "bf16": "<u2", "f16": "<f2"}  # NumPy has no bf16.
+
+
+class WeightsFile:
+    """An open safetensors file whose failures are all ModelErrors."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():
+            raise ModelError(f"The weights file {path} is missing. Download the model again.")
+        try:
+            self._file = path.open("rb", buffering=0)
+        except OSError as error:
+            raise self._failure(error) from error
+        try:
+            self.entries = read_header(self._file.fileno()).entries
+        except (FormatError, OSError) as error:
+            self.close()
+            raise self._failure(error) from error
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        try:
+            read_into(self._file.fileno(), buffer, offset)
+        except (FormatError, OSError) as error:
+            raise self._failure(error) from error
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _failure(self, error: FormatError | OSError) -> ModelError:
+        if isinstance(error, OSError):
+            return ModelError(f"Cannot read the weights file {self.path}: {error.strerror}.")
+        # In the hub's cache the file is a link, and a new download would find its target again.
+        culprit = self.path.resolve() if self.path.is_symlink() else "it"
+        return ModelError(
+            f"The weights file {self.path} {error}. Delete {culprit} and download the model again."
+        )
+
+
+class Tensor:
+    """One stored tensor. Different tensors may be read from different threads."""
+
+    def __init__(self, name: str, file: WeightsFile) -> None:
+        entry = file.entries[name]
+        if entry.dtype not in _DTYPES:
+            raise ModelError(
+                f"Tensor {name!r} in {file.path} has the unsupported type {entry.dtype}. "
+                "Use a checkpoint stored as bf16, f16 or f32."
+            )
+        self.name = name
+        self.shape = entry.shape
+        self.dtype = _DTYPES[entry.dtype]
+        self.was_read = False
+        self._file = file
+        self._start = entry.start
+        self._bytes_digest: bytes | None = None
+
+    def blocks(self, rows: int) -> Iterator[NDArray[Any]]:
+        """Yield new arrays of `rows` entries of the first axis, as stored: bf16 as uint16."""
+        self.was_read = True
+        hasher = blake3() if self._bytes_digest is None else None
+        total = self.shape[0] if self.shape else 1
+        offset = self._start
+        for first in range(0, max(total, 1), rows):
+            shape = (min(rows, total - first), *self.shape[1:])
+            block = np.empty(shape, _STORED_AS[self.dtype])
+            data = block.reshape(-1).view(np.uint8).data
+            self._file.read_into(data, offset)
+            offset += block.nbytes
+            if hasher is not None:
+                hasher.update(data)
+                if first + rows >= total:  # Before the yield: a caller need not ask for more.
+                    self._bytes_digest = hasher.digest()
+            yield block
+
+    def read(self) -> NDArray[Any]:
+        """The whole tensor, as stored."""
+        return next(self.blocks(max((1, *self.shape[:1])))).reshape(self.shape)
+
+    def read_float32(self) -> NDArray[np.float32]:
+        """The whole tensor, widened exactly."""
+        stored = self.read()
+        if self.dtype != "bf16":
+            return stored.astype(np.float32, copy=False)
+        bits = stored.astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
+
+    def digest(self) -> str:
+        """Hash the name, type, shape and bytes. Costs nothing after a complete read."""
+        if self._bytes_digest is None:
+            for _ in self.blocks(max(1, 2**20 // max(1, math.prod(self.shape[1:])))):
+                pass
+        assert self._bytes_digest is not None
+        return digest(self.name, self.dtype, ",".join(map(str, self.shape)), self._bytes_digest)
