@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import uuid
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,16 @@ from hypothesis import HealthCheck, settings
 import kvgrove
 from tests.support.tiny import Tiny, write_tiny
 
-os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# Libraries read these when imported. The tests download two models and report to nobody.
+os.environ.update(
+    HF_DATASETS_OFFLINE="1",
+    HF_EVALUATE_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+)
+# The models stay where they are when `own_cache_folder` moves the user's cache folder.
+_USER_CACHE = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+os.environ.setdefault("HF_HOME", os.path.join(_USER_CACHE, "huggingface"))
 
 settings.register_profile(
     "seeded",
@@ -20,6 +30,12 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_cache_folder(tmp_path_factory, monkeypatch):
+    """No test, and no process it starts, reads or fills the user's disk tier."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / uuid.uuid4().hex))
 
 
 @pytest.fixture(scope="session")
