@@ -1,0 +1,138 @@
+"""Control tokens: finding them in text, and keeping them out of its plain parts."""
+
+import re
+import secrets
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from kvgrove.text.marked import plain_spans, touches_plain
+
+
+class Found(NamedTuple):
+    """A control token at `text[start:stop]`, with any white space that it swallows."""
+
+    token: int
+    start: int
+    stop: int
+
+
+class Controls:
+    """The control tokens of one tokenizer: its added tokens that are marked special."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        self._added = backend.get_added_tokens_decoder()
+        self.texts: dict[int, str] = {i: t.content for i, t in self._added.items() if t.special}
+        self.longest = max((len(token.content) for token in self._added.values()), default=0)
+        self._unknown = getattr(backend.model, "unk_token", "<unk>")
+
+    def encode(self, text: str) -> list[int]:
+        """Tokenize `text`, parsing only the control tokens that lie outside its plain parts."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        ids: list[int] = encoding.ids
+        if not plain_spans(text) or self.texts.keys().isdisjoint(ids):
+            return ids
+        found = self._find(text, encoding)
+        meant = [control for control in found if not _is_plain(text, control)]
+        return ids if len(meant) == len(found) else self._encode_with_only(text, meant)
+
+    def starts_in(self, text: str) -> list[int]:
+        """The position of one character of each control token that `text` spells."""
+        if self._backend.normalizer is None:
+            return [match.start() for match in self._pattern.finditer(text)]
+        # A normalizer can turn other characters into a control token's.
+        found = self._find(text, self._backend.encode(text, add_special_tokens=False))
+        return [_visible(text, control)[0] for control in found]
+
+    def may_begin_at_end(self, text: str) -> bool:
+        """Whether `text` ends with the first part of a control token."""
+        return any(text[-size:] in self._openings for size in range(1, self.longest))
+
+    def may_end_at_start(self, text: str) -> bool:
+        """Whether `text` starts with the last part of a control token."""
+        return any(text[:size] in self._endings for size in range(1, self.longest))
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self.texts.values())) or "(?!)")
+
+    @cached_property
+    def _openings(self) -> frozenset[str]:
+        return frozenset(text[:n] for text in self.texts.values() for n in range(1, len(text)))
+
+    @cached_property
+    def _endings(self) -> frozenset[str]:
+        return frozenset(text[n:] for text in self.texts.values() for n in range(1, len(text)))
+
+    def _find(self, text: str, encoding: Any) -> list[Found]:
+        return [
+            Found(token, start, stop)
+            for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
+            if token in self.texts and not self._stands_for_unknown(token, text[start:stop])
+        ]
+
+    def _stands_for_unknown(self, token: int, source: str) -> bool:
+        return self.texts[token] == self._unknown and self._unknown not in source
+
+    def _encode_with_only(self, text: str, meant: list[Found]) -> list[int]:
+        # The text is encoded in one piece: in parts, each would get a leading space
+        # from a SentencePiece tokenizer.
+        literal = self._literal
+        parts, position = [], 0
+        for token, start, stop in meant:
+            parts += [text[position:start], literal.stand_ins[self._added[token].normalized]]
+            position = stop
+        source = "".join([*parts, text[position:]])
+        encoding = literal.backend.encode(source, add_special_tokens=False)
+
+        waiting = (control.token for control in meant)
+        ids: list[int] = []
+        for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in literal.stand_in_ids:
+                ids.append(next(waiting))
+            elif token in literal.added_ids:
+                ids.append(literal.added_ids[token])
+            elif token in self.texts and not self._stands_for_unknown(token, source[start:stop]):
+                ids += self._spell(self.texts[token])  # Unigram models hold them as pieces too.
+            else:
+                ids.append(token)
+        return ids
+
+    def _spell(self, text: str) -> list[int]:
+        return [piece.id for letter in text for piece in self._backend.model.tokenize(letter)]
+
+    @cached_property
+    def _literal(self) -> "_LiteralTokenizer":
+        ordinary = {i: token for i, token in self._added.items() if not token.special}
+        return _LiteralTokenizer(self._backend, ordinary)
+
+
+class _LiteralTokenizer:
+    """The same vocabulary with no control tokens, and stand-ins for those that are meant."""
+
+    def __init__(self, original: Any, ordinary: dict[int, Any]) -> None:
+        self.backend = tokenizers.Tokenizer(original.model)  # Shared, not copied.
+        if original.normalizer is not None:
+            self.backend.normalizer = original.normalizer
+        if original.pre_tokenizer is not None:
+            self.backend.pre_tokenizer = original.pre_tokenizer
+        # Random, so that no text holds them. Keyed by whether they are matched after normalizing.
+        self.stand_ins = {late: f"\u2603{secrets.token_hex(16)}" for late in (False, True)}
+        extra = [tokenizers.AddedToken(t, normalized=late) for late, t in self.stand_ins.items()]
+        self.backend.add_tokens([*ordinary.values(), *extra])
+        self.stand_in_ids = {self.backend.token_to_id(text) for text in self.stand_ins.values()}
+        self.added_ids = {self.backend.token_to_id(t.content): i for i, t in ordinary.items()}
+
+
+def _visible(text: str, control: Found) -> tuple[int, int]:
+    """The range of a control token without the white space around it."""
+    source = text[control.start : control.stop]
+    if source.isspace():
+        return control.start, control.stop
+    return control.stop - len(source.lstrip()), control.start + len(source.rstrip())
+
+
+def _is_plain(text: str, control: Found) -> bool:
+    return touches_plain(text, *_visible(text, control))
