@@ -1,0 +1,84 @@
+"""The block files of a cache folder. No file with another kind of name is ever touched."""
+
+import contextlib
+import errno
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvgrove.storage.blocks import HEAD_BYTES, Block, block_in
+from kvgrove.storage.files import PRIVATE_FILE, PRIVATE_FOLDER, open_regular, write_all
+
+# A later format takes a folder beside this one, so that releases can share a `cache_dir`.
+SUBFOLDER = "kvgrove-v1"
+
+_WHOLE = ".kvblock"
+_UNFINISHED = ".kvpart"
+_NAME = re.compile(r"([0-9a-f]{64})\.kv(?:block|part)")
+
+
+class BlockFolder:
+    """One file per block, named by its key."""
+
+    def __init__(self, cache_dir: Path) -> None:
+        self.path = cache_dir / SUBFOLDER
+
+    def create(self) -> None:
+        self.path.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        self.path.mkdir(PRIVATE_FOLDER, exist_ok=True)
+
+    def exists(self) -> bool:
+        """Raises if the folder is someone else's, who could read prompts or plant state."""
+        try:
+            owner = self.path.stat().st_uid
+        except FileNotFoundError:
+            return False
+        if owner != os.geteuid():
+            raise OSError(errno.EACCES, "It belongs to another user", str(self.path))
+        return True
+
+    def file_of(self, key: bytes, suffix: str = _WHOLE) -> str:
+        return f"{self.path}/{key.hex()}{suffix}"
+
+    def list_keys(self) -> Iterator[bytes]:
+        """The key of every block file, whole or not."""
+        names = (_NAME.fullmatch(name) for name in os.listdir(self.path))
+        return (bytes.fromhex(key) for key in {name[1] for name in names if name})
+
+    def read(self, key: bytes, size: int) -> bytes | None:
+        """The file's bytes, if it has exactly `size` of them."""
+        try:
+            with open_regular(self.file_of(key)) as file:
+                return file.readall() if os.fstat(file.fileno()).st_size == size else None
+        except FileNotFoundError:
+            return None
+
+    def describe(self, key: bytes) -> tuple[Block, os.stat_result] | None:
+        """The block in a file, if its head agrees with its name. The state is not checked."""
+        try:
+            with open_regular(self.file_of(key)) as file:
+                block, status = block_in(file.read(HEAD_BYTES)), os.fstat(file.fileno())
+        except FileNotFoundError:
+            return None
+        return (block, status) if block is not None and block.key == key else None
+
+    def write(self, key: bytes, record: bytes) -> None:
+        """Give the file its name once it is whole. No fsync: the checksum shows a power cut.
+
+        Processes that write one block at once write equal bytes to the same file, so none may
+        truncate it on opening, and the first rename serves them all.
+        """
+        unfinished = self.file_of(key, _UNFINISHED)
+        descriptor = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, PRIVATE_FILE)
+        try:
+            write_all(descriptor, [record])
+        finally:
+            os.close(descriptor)
+        with contextlib.suppress(FileNotFoundError):
+            os.replace(unfinished, self.file_of(key))
+
+    def remove(self, key: bytes) -> None:
+        for suffix in (_UNFINISHED, _WHOLE):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self.file_of(key, suffix))
