@@ -73,13 +73,19 @@ class _Disguise:
             return letter
         raise InvalidRequest("The messages hold every private-use character. Remove some.")
 
-    def hide(self, value: Any) -> Any:
-        """A copy of `value` with every string in it disguised."""
+    def hide(self, value: Any, *, is_name: bool = False) -> Any:
+        """A copy of `value` with every string in it disguised.
+
+        Templates look names up, and build control tokens from roles, so a name's edges stay.
+        """
         if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
+            return {
+                self.hide(key, is_name=True): self.hide(item, is_name=key in ("role", "type"))
+                for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
             return [self.hide(item) for item in value]
-        return self._hide_text(value) if isinstance(value, str) else value
+        return self._hide_text(value, edges=not is_name) if isinstance(value, str) else value
 
     def reveal(self, text: str) -> Marked:
         if not self._stand_ins:
@@ -91,12 +97,12 @@ class _Disguise:
         spans = (hit.span() for hit in _PRIVATE_USE.finditer(text) if ord(hit[0]) in originals)
         return Marked(text.translate(originals), tuple(spans))
 
-    def _hide_text(self, text: str) -> str:
+    def _hide_text(self, text: str, *, edges: bool) -> str:
         check_text(text)
         positions = set(self._controls.starts_in(text))
-        if self._controls.may_begin_at_end(text.rstrip()):
+        if edges and self._controls.may_begin_at_end(text.rstrip()):
             positions.add(len(text.rstrip()) - 1)
-        if self._controls.may_end_at_start(text.lstrip()):
+        if edges and self._controls.may_end_at_start(text.lstrip()):
             positions.add(len(text) - len(text.lstrip()))
         if not positions:
             return text[:]  # An ordinary str, also of a marked one.

@@ -9,6 +9,8 @@ import tokenizers
 
 from kvgrove.text.marked import plain_spans, touches_plain
 
+_LONG_TEXT = 20_000  # Characters: some 10 ms of work.
+
 
 class Found(NamedTuple):
     """A control token at `text[start:stop]`, with any white space that it swallows."""
@@ -30,7 +32,7 @@ class Controls:
 
     def encode(self, text: str) -> list[int]:
         """Tokenize `text`, parsing only the control tokens that lie outside its plain parts."""
-        encoding = self._backend.encode(text, add_special_tokens=False)
+        encoding = _run(self._backend, text)
         ids: list[int] = encoding.ids
         if not plain_spans(text) or self.texts.keys().isdisjoint(ids):
             return ids
@@ -43,7 +45,7 @@ class Controls:
         if self._backend.normalizer is None:
             return [match.start() for match in self._pattern.finditer(text)]
         # A normalizer can turn other characters into a control token's.
-        found = self._find(text, self._backend.encode(text, add_special_tokens=False))
+        found = self._find(text, _run(self._backend, text))
         return [_visible(text, control)[0] for control in found]
 
     def may_begin_at_end(self, text: str) -> bool:
@@ -85,7 +87,7 @@ class Controls:
             parts += [text[position:start], literal.stand_ins[self._added[token].normalized]]
             position = stop
         source = "".join([*parts, text[position:]])
-        encoding = literal.backend.encode(source, add_special_tokens=False)
+        encoding = _run(literal.backend, source)
 
         waiting = (control.token for control in meant)
         ids: list[int] = []
@@ -124,6 +126,13 @@ class _LiteralTokenizer:
         self.backend.add_tokens([*ordinary.values(), *extra])
         self.stand_in_ids = {self.backend.token_to_id(text) for text in self.stand_ins.values()}
         self.added_ids = {self.backend.token_to_id(t.content): i for i, t in ordinary.items()}
+
+
+def _run(backend: Any, text: str) -> Any:
+    if len(text) < _LONG_TEXT:
+        return backend.encode(text, add_special_tokens=False)
+    # Only the batch call lets go of the GIL, which running replies need.
+    return backend.encode_batch([text], add_special_tokens=False)[0]
 
 
 def _visible(text: str, control: Found) -> tuple[int, int]:

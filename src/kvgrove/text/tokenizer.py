@@ -41,6 +41,7 @@ class Tokenizer:
         self.controls = Controls(self._backend)
         self.names = names  # "bos_token" and the like, for chat templates.
         self.chat_templates = chat_templates  # By name; the usual one is "default".
+        self.bos_id: int | None = self._backend.token_to_id(names.get("bos_token", ""))
         self.eos_id: int | None = self._backend.token_to_id(names.get("eos_token", ""))
         self.opening, self.closing = self._added_around_text()
 
@@ -56,7 +57,12 @@ class Tokenizer:
         names = _token_names(_read_optional(folder / "special_tokens_map.json"))
         templates = _chat_templates(folder, config)
         try:
-            return cls(path.read_bytes(), names | _token_names(config), templates)
+            stored = path.read_bytes()
+            return cls(
+                stored.decode(json.detect_encoding(stored)).encode(),
+                names | _token_names(config),
+                templates,
+            )
         except Exception as error:  # tokenizers raises the base class.
             raise _damaged(path, error) from error
 
