@@ -10,6 +10,8 @@ from importlib.util import find_spec
 
 import typer
 
+from kvgrove.cli import chat, fill, generate, score
+from kvgrove.cli.status import report
 from kvgrove.errors import Error
 
 FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
@@ -31,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can write any character.
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _report("warning", message)
+        warnings.showwarning = lambda message, *_, **__: report("warning", message)
         try:
             status = _run(arguments)
             sys.stdout.flush()
@@ -41,10 +43,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _discard_stdout()
             return PIPE_CLOSED
         except Error as error:
-            _report("error", error)
+            report("error", error)
             return BAD_INPUT
         except OSError as error:
-            _report("error", f"{error.filename}: {error.strerror}." if error.filename else error)
+            report("error", f"{error.filename}: {error.strerror}." if error.filename else error)
             return BAD_INPUT if error.errno in _BAD_PATH else FAILED
     return status
 
@@ -68,7 +70,8 @@ def _build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    app.callback()(lambda: None)
+    for command in (generate.generate, chat.chat, score.score, fill.fill):
+        app.command()(command)
     if find_spec("kvgrove.cli.cache"):
         from kvgrove.cli import cache
 
@@ -78,11 +81,6 @@ def _build_app() -> typer.Typer:
 
         app.command()(serve.serve)
     return app
-
-
-def _report(kind: str, message: object) -> None:
-    label = typer.style(f"{kind}:", fg="red" if kind == "error" else "yellow", bold=True)
-    typer.echo(f"{label} {message}", err=True)
 
 
 def _discard_stdout() -> None:

@@ -1,8 +1,9 @@
-"""The flags that every command with a model shares: `-m` and the keywords of `load`."""
+"""Flags that commands share, above all `-m` and the keywords of `load`."""
 
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +12,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import kvgrove
+from kvgrove.cli.text_files import STDIN, read_text
 from kvgrove.errors import InvalidRequest
+from kvgrove.storage.location import default_cache_dir
 
 if TYPE_CHECKING:
-    from kvgrove.api.engine import Engine
+    from kvgrove import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Command = Callable[..., None]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result's fields as JSON.")]
+PromptArgument = Annotated[
+    str, typer.Argument(metavar="PROMPT", show_default=False, help="The text, or - to read stdin.")
+]
+PrefixFlag = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Put this file's text before the prompt.")
+]
 
 
 @dataclass(frozen=True)
@@ -31,13 +40,6 @@ class EngineFlags:
 
     def load(self) -> "Engine":
         return kvgrove.load(self.model, **self.keywords)
-
-
-def default_cache_dir() -> Path:
-    """Name the user's folder for the disk tier. Creates nothing."""
-    import platformdirs
-
-    return platformdirs.user_cache_path("kvgrove", appauthor=False)
 
 
 def engine_flags(*, disk_by_default: bool) -> Callable[[Command], Command]:
@@ -117,3 +119,19 @@ def json_flag(flag: str, text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InvalidRequest(f"{flag} takes a JSON object in braces, not {text}.")
     return value
+
+
+def escaped_flag(text: str) -> str:
+    r"""Read `\n`, `\t` and `\\` in a flag's value, since a line end is hard to type."""
+    return re.sub(r"\\([nt\\])", lambda escape: {"n": "\n", "t": "\t"}.get(escape[1], "\\"), text)
+
+
+def whole_prompt(prompt: str, prefix_file: str | None) -> str:
+    """Join the prefix file and the prompt, with nothing between them."""
+    if prompt == prefix_file == STDIN:
+        raise InvalidRequest("Only one of the prompt and --prefix-file can come from stdin.")
+    prefix = "" if prefix_file is None else read_text(prefix_file)
+    text = prefix + (read_text(STDIN) if prompt == STDIN else prompt)
+    if not text:
+        raise InvalidRequest("The prompt is empty. Give it in quotes, or give - to read stdin.")
+    return text

@@ -1,0 +1,111 @@
+"""How `fill` scales with its rows, and what it costs over a bare batch of logits.
+
+python -m benchmarks.fill_scaling rows     # kvgrove fill on 1,000 and 10,000 rows; a tiny model
+python -m benchmarks.fill_scaling rubric   # 64 items behind 2,000 tokens; SmolLM2-135M
+"""
+
+import argparse
+import csv
+import multiprocessing
+import random
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+import kvgrove
+from benchmarks.machine import cpu_name, peak_memory
+from benchmarks.text import natural_tokens
+from kvgrove.checkpoint import open_checkpoint
+from kvgrove.cli import main as run_command
+from kvgrove.cli.options import DEFAULT_MODEL
+from tests.support.tiny import write_tiny
+
+WORDS = ["the", "good", "bad", "water", "story", "was", "very", "not", "long", "little", "and"]
+FORM = "Say what people made of it. " * 20 + (
+    "\nReview: {review}\nMood: {mood:good|bad}\nStars: {stars:1..5}\nWhy: {why:text(4)}\n"
+)
+
+
+def scale_rows(counts: list[int], disk_tier: bool) -> None:
+    """The model is tiny so that all that is not arithmetic shows."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        flags = ["-m", str(write_tiny(folder / "model")), "--memory", "8MB", "--threads", "1"]
+        results = []
+        for run, count in enumerate(counts):
+            rows = write_rows(folder / f"rows-{run}.csv", count)
+            tier = ["--cache-dir", f"{folder}/cache-{run}"] if disk_tier else ["--no-cache-dir"]
+            arguments = ["fill", FORM, str(rows), "-o", f"{folder}/out-{run}.csv", *flags, *tier]
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                results.append(fresh.submit(measure_command, arguments).result())
+    print(f"{'rows':>8} {'seconds':>8} {'ratio':>6} {'peak MB':>8} {'ratio':>6}")
+    for count, (seconds, peak) in zip(counts, results, strict=True):
+        time_ratio, peak_ratio = seconds / results[0][0], peak / results[0][1]
+        print(f"{count:8,} {seconds:8.2f} {time_ratio:6.2f} {peak / 1e6:8.1f} {peak_ratio:6.2f}")
+
+
+def write_rows(path: Path, count: int) -> Path:
+    draw = random.Random(0)
+    with open(path, "w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["id", "review"])
+        writer.writerows((n, " ".join(draw.choices(WORDS, k=20))) for n in range(count))
+    return path
+
+
+def measure_command(arguments: list[str]) -> tuple[float, int]:
+    warnings.simplefilter("ignore", UserWarning)  # A random model gives options a low mass.
+    start = time.perf_counter()
+    if status := run_command(arguments):
+        raise SystemExit(status)
+    return time.perf_counter() - start, peak_memory()
+
+
+def rate_behind_rubric(model: str) -> None:
+    """Both get the same items over the same warm rubric, and nothing else in the cache."""
+    warnings.simplefilter("ignore", UserWarning)
+    with open_checkpoint(model) as checkpoint:
+        tokens = natural_tokens(checkpoint.folder)
+    with kvgrove.load(model) as engine:
+        rubric = engine.detokenize(list(islice(tokens, 2000))).rstrip() + "\nItem:"
+        items = [engine.detokenize(list(islice(tokens, 36))) for _ in range(64)]
+        form = rubric.replace("{", "{{").replace("}", "}}") + " {item}\nRating: {rating:0..9}"
+        prompts = [engine.tokenize(f"{rubric} {item}\nRating: ") for item in items]
+        ways = {
+            "logits": lambda: engine.logits(prompts),
+            "fill": lambda: list(engine.fill(form, ({"item": item} for item in items))),
+        }
+        seconds = {}
+        with engine.context(rubric).pin():
+            for name, way in ways.items():
+                engine.clear()
+                before, start = engine.stats().computed_tokens, time.perf_counter()
+                way()
+                seconds[name] = time.perf_counter() - start
+                computed = engine.stats().computed_tokens - before
+                print(f"{name:8} {seconds[name]:6.2f} s {computed:7,} tokens computed")
+    print(f"fill takes {seconds['fill'] / seconds['logits']:.2f} times as long")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    measures = parser.add_subparsers(dest="measure", required=True)
+    rows = measures.add_parser("rows")
+    rows.add_argument("--counts", type=int, nargs="+", default=[1000, 10_000])
+    rows.add_argument("--disk-tier", action="store_true")
+    measures.add_parser("rubric").add_argument("--model", default=DEFAULT_MODEL)
+    arguments = parser.parse_args()
+    print(cpu_name())
+    if arguments.measure == "rows":
+        scale_rows(arguments.counts, arguments.disk_tier)
+    else:
+        rate_behind_rubric(arguments.model)
+
+
+if __name__ == "__main__":
+    main()

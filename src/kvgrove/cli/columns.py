@@ -1,0 +1,28 @@
+"""Match the column names of a file with the fields of a template."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from kvgrove.errors import InvalidRequest
+
+
+def loose(name: str) -> str:
+    """Reduce a name so that `Review Text`, `review_text` and `reviewText` are equal."""
+    return re.sub(r"[\s_\-\u200b\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def find_column(field: str, columns: Iterable[str], place: str) -> str | None:
+    """Find the one column that a field means. Its exact spelling wins over any other."""
+    wanted = loose(field)
+    similar = [column for column in columns if loose(column) == wanted]
+    matches = [column for column in similar if column == field] or similar
+    if len(matches) > 1:
+        raise InvalidRequest(
+            f"{place}: {{{field}}} could mean any of the columns {listed(matches)}. Rename one."
+        )
+    return matches[0] if matches else None
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name if len(name) <= 60 else name[:57] + "...") for name in names)

@@ -1,0 +1,43 @@
+"""`kvgrove fill`: its flags. The work is in `fill_run`, which other commands need not import."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvgrove.cli.options import EngineFlags, engine_flags
+from kvgrove.errors import InvalidRequest
+
+
+@engine_flags(disk_by_default=True)
+def fill(
+    flags: EngineFlags,
+    template: Annotated[
+        str, typer.Argument(metavar="TEMPLATE", help="A text file, or a .json file of messages.")
+    ],
+    rows: Annotated[
+        str, typer.Argument(metavar="ROWS", help="CSV, TSV, JSON or JSON Lines; - reads stdin.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT", help="Write to a .csv, .tsv or .jsonl file."),
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue an unfinished OUT.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT.")] = False,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", help="Leave the slots of a bad row empty, and go on.")
+    ] = False,
+    encoding: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Of ROWS, if not UTF-8, UTF-16 or Windows-1252."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+) -> None:
+    """Fill a template's slots for each row of a file."""
+    from kvgrove.cli.fill_run import FillRun
+    from kvgrove.cli.output_file import OutputFile
+
+    if output is None and resume:
+        raise InvalidRequest("--resume needs the file to continue. Name it with -o.")
+    target = None if output is None else OutputFile(output, resume, overwrite)
+    FillRun(flags, template, rows, target, encoding, keep_going, as_json).run()

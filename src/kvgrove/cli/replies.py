@@ -1,0 +1,110 @@
+"""What `generate` and `chat` share: the sampling flags, and printing a reply as it grows."""
+
+import json
+from collections.abc import Mapping
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
+
+from kvgrove.cli.options import escaped_flag, flag, flag_group, json_flag
+from kvgrove.cli.status import Pace, note, prefill_progress, reused
+
+if TYPE_CHECKING:
+    from kvgrove import Context, Engine, Reply
+
+_FIELDS = (
+    "text",
+    "tokens",
+    "logprobs",
+    "finish_reason",
+    "stopped_by",
+    "prompt_tokens",
+    "cached_tokens",
+)
+
+
+def _keywords(given: dict[str, Any]) -> dict[str, Any]:
+    if "json_schema" in given:
+        given["json_schema"] = json_flag("--json-schema", given["json_schema"])
+    if "stop" in given:
+        given["stop"] = list(map(escaped_flag, given["stop"]))
+    return given
+
+
+sampling_flags = flag_group(
+    "sampling",
+    [
+        flag("max_tokens", int, "N", "Longest reply; 0 only prefills.", default=256),
+        flag("temperature", float, "T", "Default: 0, which takes the likeliest token."),
+        flag("top_k", int, "K", "Draw from the K likeliest tokens."),
+        flag("top_p", float, "P", "Draw from the likeliest tokens that add up to P."),
+        flag("min_p", float, "P", "Skip tokens under P times the likeliest one."),
+        flag("repetition_penalty", float, "R", "Above 1 discourages tokens that have occurred."),
+        flag("seed", int, "N", "Makes the draws repeatable."),
+        flag("stop", list[str], "TEXT", "End the reply before this text. May be repeated."),
+        flag("regex", str, "REGEX", "The reply must match this."),
+        flag("json_schema", str, "JSON", "The reply must be JSON of this schema."),
+    ],
+    _keywords,
+)
+
+
+def has_chat_template(engine: "Engine") -> bool:
+    return "default" in engine._core.tokenizer.chat_templates
+
+
+def print_reply(
+    engine: "Engine", prompt: "str | Context", sampling: Mapping[str, Any], *, as_json: bool
+) -> "Reply":
+    """Generate a reply onto stdout. Ctrl-C ends it, and it is returned as "cancelled"."""
+    timer, line_is_open = _Timer(), False
+    with engine.stream(prompt, **sampling) as job:
+        try:
+            events = job._events()
+            with prefill_progress(job._progress):
+                first = list(islice(events, 1))
+            for event in chain(first, events):
+                timer.count(len(event.tokens))
+                if event.text and not as_json:
+                    line_is_open = not event.text.endswith("\n")
+                    print(event.text, end="", flush=True)
+        except KeyboardInterrupt:
+            job.cancel()
+        finally:
+            if line_is_open:
+                print(flush=True)
+        reply = job.result()
+    if as_json:
+        print_json({field: getattr(reply, field) for field in _FIELDS})
+    parts = [reused(reply.cached_tokens, reply.prompt_tokens), timer.summary(len(reply.tokens))]
+    if reply.finish_reason == "cancelled":
+        parts.append("interrupted")
+    elif reply.finish_reason == "length" and sampling["max_tokens"]:
+        full = len(reply.tokens) < sampling["max_tokens"]
+        parts.append("cut: the context is full" if full else "cut at --max-tokens")
+    note("; ".join(parts))
+    return reply
+
+
+def print_json(fields: Mapping[str, Any]) -> None:
+    """Print one line of strict JSON, in which a logprob of minus infinity is null."""
+    print(json.dumps(json.loads(json.dumps(fields), parse_constant=lambda _: None)), flush=True)
+
+
+class _Timer:
+    """Times a reply from its first token, so that the prompt does not count against its speed."""
+
+    def __init__(self) -> None:
+        self._pace = Pace()
+        self._started = False
+        self._timed_tokens = 0
+
+    def count(self, tokens: int) -> None:
+        if self._started:
+            self._timed_tokens += tokens
+        elif tokens:
+            self._pace, self._started = Pace(), True
+
+    def summary(self, generated: int) -> str:
+        if not self._timed_tokens:
+            return f"{generated:,} generated"
+        return f"{generated:,} generated at {self._pace.rate(self._timed_tokens)} tokens/s"
