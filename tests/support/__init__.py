@@ -1,1 +1,5 @@
 """Code that several test folders share."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support.checks")
