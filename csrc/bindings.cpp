@@ -1,0 +1,206 @@
+// The module kvgrove._core. src/kvgrove/_core.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include "probe.h"
+#include "program.h"
+#include "sampling.h"
+#include "targets.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace kvgrove {
+namespace {
+
+template <class T, int kDims = 1>
+using Array = nb::ndarray<T, nb::ndim<kDims>, nb::c_contig, nb::device::cpu>;
+using Vector = Array<const float>;
+
+template <class... Arrays>
+void require_aligned(const Arrays&... arrays) {
+  require((... && (reinterpret_cast<uintptr_t>(arrays.data()) % arrays.itemsize() == 0)),
+          "an array is not aligned");
+}
+
+template <class T>
+std::vector<T> copy(const Array<const T>& array) {
+  require_aligned(array);
+  return {array.data(), array.data() + array.size()};
+}
+
+std::vector<float> copy(const std::optional<Vector>& array) {
+  return array ? copy<float>(*array) : std::vector<float>{};
+}
+
+int checked_count(size_t count) {
+  require(count > 0 && count <= 1 << 30, "a row of logits is empty or too long");
+  return static_cast<int>(count);
+}
+
+struct Target {
+  explicit Target(const std::string& name) {
+    for (const Kernels* candidate : supported_targets()) {
+      if (name == candidate->name) kernels = candidate;
+    }
+    require(kernels, "this CPU does not run that target");
+  }
+  const Kernels* kernels = nullptr;
+};
+
+struct BoundWorkers {
+  explicit BoundWorkers(int threads) : workers(new Workers(threads)) {}
+  ~BoundWorkers() {
+    // A forked child has none of the threads, and would wait for them for ever.
+    if (getpid() != process) static_cast<void>(workers.release());
+  }
+  Workers& get() const {
+    require(getpid() == process, "these threads belong to another process");
+    return *workers;
+  }
+  std::unique_ptr<Workers> workers;
+  const pid_t process = getpid();
+};
+
+struct BoundMatrix {
+  BoundMatrix(Array<const uint8_t> packed, WeightType type, int depth, int columns)
+      : bytes(packed) {
+    require(depth > 0 && depth % 2 == 0 && depth <= 1 << 20 && columns > 0 && columns <= 1 << 26,
+            "a matrix's shape is out of range");
+    const int panels = divide_up(columns, kPanelWidth);
+    const size_t item = type == WeightType::kF32 ? 4 : 2;
+    require(bytes.size() == item * panels * depth * kPanelWidth, "a matrix has the wrong size");
+    require(reinterpret_cast<uintptr_t>(bytes.data()) % item == 0, "a matrix is not aligned");
+    weights = {{bytes.data(), type, panels, depth}, columns};
+  }
+  Array<const uint8_t> bytes;
+  Weights weights;
+};
+
+void run(Program& program, BoundWorkers& workers, Array<const int32_t> tokens,
+         Array<const int32_t, 2> spans, Array<const int32_t> pages, Array<uint16_t> pool,
+         Array<float, 2> logits) {
+  require(spans.shape(1) * sizeof(int32_t) == sizeof(Span), "a span has five numbers");
+  require_aligned(spans, pool, logits);
+  const auto* first = reinterpret_cast<const Span*>(spans.data());
+  // Indices are copied, so that no other thread can change them after the checks.
+  const Batch batch{copy<int32_t>(tokens), {first, first + spans.shape(0)},
+                    copy<int32_t>(pages),  pool.data(),
+                    pool.size(),           logits.data(),
+                    logits.size()};
+  nb::gil_scoped_release unlocked;
+  program.run(workers.get(), batch);
+}
+
+void normalize_rows(const Target& target, BoundWorkers& bound, Array<const float, 2> logits,
+                    size_t vocab, Array<int32_t> best, Array<float, 2> normalizers) {
+  const size_t rows = logits.shape(0);
+  require(vocab <= logits.shape(1) && rows <= INT32_MAX && best.size() == rows &&
+              normalizers.shape(0) == rows && normalizers.shape(1) == 2,
+          "the results do not fit the logits");
+  require_aligned(logits, best, normalizers);
+  const int count = checked_count(vocab);
+  Workers& workers = bound.get();
+  nb::gil_scoped_release unlocked;
+  std::lock_guard lock(workers.turn());
+  workers.run(static_cast<int>(rows), [&](int row, float*) {
+    const Normalizer found = normalize(*target.kernels, &logits(row, 0), count);
+    best(row) = found.best;
+    normalizers(row, 0) = found.top;
+    normalizers(row, 1) = found.log_total;
+  });
+}
+
+void bind_program(nb::module_& module) {
+  nb::class_<Program>(module, "Program")
+      .def("__init__",
+           [](Program* self, const Target& target, std::vector<int> widths, int layers, int heads,
+              int head_dim) {
+             new (self) Program(*target.kernels, std::move(widths), {layers, heads, head_dim});
+           })
+      .def(
+          "embed",
+          [](Program& self, const BoundMatrix& table, int output, bool by_position) {
+            self.add(EmbedOp{table.weights, output, by_position});
+          },
+          nb::keep_alive<1, 2>())
+      .def(
+          "norm",
+          [](Program& self, int input, int output, Vector scale, std::optional<Vector> bias,
+             float epsilon, bool centered) {
+            self.add(NormOp{input, output, copy<float>(scale), copy(bias), epsilon, centered});
+          },
+          "input"_a, "output"_a, "scale"_a, "bias"_a.none(), "epsilon"_a, "centered"_a)
+      .def(
+          "product",
+          [](Program& self, const BoundMatrix& matrix, int input, int output,
+             std::optional<Vector> bias, Activation activation, bool gated, bool accumulate) {
+            self.add(ProductOp{matrix.weights, input, output, copy(bias), activation, gated,
+                               accumulate});
+          },
+          "matrix"_a, "input"_a, "output"_a, "bias"_a.none(), "activation"_a, "gated"_a,
+          "accumulate"_a, nb::keep_alive<1, 2>())
+      .def("angles",
+           [](Program& self, int output, Vector frequencies) {
+             self.add(AnglesOp{output, copy<float>(frequencies)});
+           })
+      .def("attend",
+           [](Program& self, int input, int output, int angles, int layer, int heads, int window,
+              float scale, int narrow) {
+             self.add(AttendOp{input, output, angles, layer, heads, window, scale, narrow});
+           })
+      .def("run", run, "workers"_a, "tokens"_a, "spans"_a, "pages"_a, "pool"_a.noconvert(),
+           "logits"_a.noconvert());
+}
+
+void bind_target(nb::module_& module) {
+  module.def("supported_targets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_targets()) names.emplace_back(kernels->name);
+    return names;
+  });
+  nb::class_<Target>(module, "Target")
+      .def(nb::init<const std::string&>())
+      .def_prop_ro("name", [](const Target& self) { return self.kernels->name; })
+      .def_prop_ro("bf16_dots", [](const Target& self) { return self.kernels->bf16_dots; })
+      .def("probe", [](const Target& self, int tokens, int chunk,
+                       int threads) { return probe(*self.kernels, {tokens, chunk, threads}); })
+      .def("normalize", normalize_rows, "workers"_a, "logits"_a, "vocab"_a, "best"_a.noconvert(),
+           "normalizers"_a.noconvert())
+      .def("draw", [](const Target& self, Vector logits, float temperature, int top_k, double top_p,
+                      double min_p, double uniform) {
+        require_aligned(logits);
+        return draw(*self.kernels, logits.data(), checked_count(logits.size()),
+                    {temperature, top_k, top_p, min_p}, uniform);
+      });
+}
+
+}  // namespace
+}  // namespace kvgrove
+
+NB_MODULE(_core, module) {
+  using namespace kvgrove;
+  nb::set_leak_warnings(false);  // An engine may still be open when the interpreter exits.
+  module.attr("PANEL_WIDTH") = kPanelWidth;
+  module.attr("PAGE_SIZE") = kPageSize;
+  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("NO_BUFFER") = kNoBuffer;
+  nb::enum_<WeightType>(module, "WeightType")
+      .value("f32", WeightType::kF32)
+      .value("f16", WeightType::kF16)
+      .value("bf16", WeightType::kBf16);
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu_tanh", Activation::kGeluTanh);
+  nb::class_<BoundWorkers>(module, "Workers").def(nb::init<int>());
+  nb::class_<BoundMatrix>(module, "Matrix")
+      .def(nb::init<Array<const uint8_t>, WeightType, int, int>(), "packed"_a.noconvert(), "type"_a,
+           "depth"_a, "columns"_a);
+  bind_target(module);
+  bind_program(module);
+}

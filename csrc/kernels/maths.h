@@ -1,0 +1,102 @@
+// Functions and reductions of our own: a library's differ from one CPU to the next.
+#pragma once
+
+#include "vec.h"
+
+namespace kvgrove {
+namespace {
+
+constexpr float kLog2E = 1.44269504f;
+constexpr float kInfinity = __builtin_inff();
+
+// 2^x for x in [-126, 127], within 3e-7 of its value. NaN stays NaN.
+KVGROVE_INLINE Vec power_of_two(Vec x) {
+  // Adding this rounds x to a whole number and leaves its biased exponent in the low bits.
+  const Vec shifter = splat(0x1.8p23f + 127);
+  const Vec shifted = x + shifter;
+  const Vec fraction = x - (shifted - shifter);
+  Vec value = fused(splat(0.00132647273f), fraction, splat(0.00967151299f));
+  value = fused(value, fraction, splat(0.0555073358f));
+  value = fused(value, fraction, splat(0.240222424f));
+  value = fused(value, fraction, splat(0.693147004f));
+  value = fused(value, fraction, splat(1));
+  return value * (Vec)((Bits)shifted << 23);
+}
+
+// 2^x for x <= 0. The floor keeps later products clear of denormals, which are slow.
+KVGROVE_INLINE Vec decay(Vec x) { return power_of_two(greater(splat(-60), x)); }
+
+// x / (1 + 2^exponent)
+KVGROVE_INLINE Vec gate(Vec x, Vec exponent) {
+  return x / (1.0f + power_of_two(lesser(splat(60), greater(splat(-60), exponent))));
+}
+
+KVGROVE_INLINE Vec activate(Activation activation, Vec x) {
+  switch (activation) {
+    case Activation::kSilu:
+      return gate(x, x * -kLog2E);
+    case Activation::kGeluTanh:
+      return gate(x, x * fused(x * x, splat(0.044715f), splat(1)) * (-1.59576912f * kLog2E));
+    default:
+      return x;
+  }
+}
+
+// To nearest, ties to even.
+KVGROVE_INLINE Halves to_bf16(Vec x) {
+  const Bits bits = (Bits)x;
+  return __builtin_convertvector((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16, Halves);
+}
+
+// To nearest, ties to even. Saturates at 65504, so a large key stays finite. NaN stays NaN.
+KVGROVE_INLINE Halves to_f16(Vec x) {
+  // The exponent that a NaN is given here comes out below as the all-ones of an f16 NaN.
+  const Bits size =
+      x == x ? lesser((Bits)x & 0x7fffffffu, splat_bits(0x477fe000u)) : splat_bits(0x47c00000u);
+  const Bits normal = (size - (112u << 23) + 0xfffu + (size >> 13 & 1u)) >> 13;
+  const Bits tiny = (Bits)((Vec)size + 0.5f) - 0x3f000000u;
+  return __builtin_convertvector((size < (113u << 23) ? tiny : normal) | ((Bits)x >> 16 & 0x8000u),
+                                 Halves);
+}
+
+// Sums along a row keep 16 running totals on every target, and add them in one fixed tree.
+constexpr int kSumWidth = 16;
+constexpr int kSumVecs = kSumWidth / kLanes;
+
+template <class Combine>
+KVGROVE_INLINE float reduce(const Vec (&parts)[kSumVecs], Combine combine) {
+  typedef float Quad __attribute__((vector_size(16)));
+  Quad quads[4];
+  __builtin_memcpy(quads, parts, sizeof quads);
+  const Quad quad = combine(combine(quads[0], quads[2]), combine(quads[1], quads[3]));
+  return combine(combine(quad[0], quad[2]), combine(quad[1], quad[3]));
+}
+
+// The sum of term(i) for each vector's first index i in [begin, end), multiples of kSumWidth.
+template <class Term>
+KVGROVE_INLINE float sum_over(int begin, int end, Term term) {
+  Vec parts[kSumVecs] = {};
+  for (int i = begin; i < end; i += kSumWidth) {
+    KVGROVE_UNROLL
+    for (int part = 0; part < kSumVecs; ++part) parts[part] += term(i + part * kLanes);
+  }
+  return reduce(parts, [](auto a, auto b) { return a + b; });
+}
+
+KVGROVE_INLINE float top_of(const float* values, int begin, int end) {
+  Vec parts[kSumVecs];
+  for (Vec& part : parts) part = splat(-kInfinity);
+  for (int i = begin; i < end; i += kSumWidth) {
+    KVGROVE_UNROLL
+    for (int part = 0; part < kSumVecs; ++part) {
+      parts[part] = greater(load(values + i + part * kLanes), parts[part]);
+    }
+  }
+  // Adding zero turns -0 into 0, whichever of the two the lanes met first.
+  return reduce(parts, [](auto a, auto b) { return greater(a, b); }) + 0.0f;
+}
+
+constexpr int round_up(int value, int step) { return (value + step - 1) / step * step; }
+
+}  // namespace
+}  // namespace kvgrove

@@ -1,0 +1,95 @@
+// Kernels that take one row at a time.
+#pragma once
+
+#include "maths.h"
+
+namespace kvgrove {
+namespace {
+
+// Reads a column of packed weights, so a tied embedding needs no second copy.
+void embed(const Matrix& table, int index, bool accumulate, float* row) {
+  const ptrdiff_t panel = ptrdiff_t{index / kPanelWidth} * table.depth * kPanelWidth;
+  const int column = index % kPanelWidth;
+  const auto* halves = static_cast<const uint16_t*>(table.data);
+  for (int k = 0; k < table.depth; ++k) {
+    const ptrdiff_t at = panel + ptrdiff_t{k} * kPanelWidth + column;
+    float value;
+    if (table.type == WeightType::kF32) {
+      value = static_cast<const float*>(table.data)[at];
+    } else if (table.type == WeightType::kF16) {
+      const uint16_t lanes[kLanes] = {halves[at]};
+      value = load_f16(lanes)[0];
+    } else {
+      value = low_bf16(splat_bits(halves[at + column - k % 2 * (kPanelWidth - 1)]))[0];
+    }
+    row[k] = accumulate ? row[k] + value : value;
+  }
+  // Products add to the padding too, so one step's NaN would stay there for all later ones.
+  for (int k = table.depth; k % kPanelWidth; ++k) row[k] = 0;
+}
+
+void norm(const float* input, int width, const NormWeights& weights, float* output) {
+  const int padded = round_up(width, kSumWidth);
+  if (weights.centered) {
+    const float mean = sum_over(0, padded, [&](int i) { return load(input + i); }) / width;
+    for (int i = 0; i < padded; i += kLanes) store(output + i, load(input + i) - mean);
+    for (int i = width; i < padded; ++i) output[i] = 0;
+    input = output;
+  }
+  const float squares =
+      sum_over(0, padded, [&](int i) { return load(input + i) * load(input + i); });
+  const float factor = 1 / __builtin_sqrtf(squares / width + weights.epsilon);
+  for (int i = 0; i < padded; i += kLanes) {
+    const Vec value = load(input + i) * factor * load(weights.scale + i);
+    store(output + i, weights.bias ? value + load(weights.bias + i) : value);
+  }
+  // One row of NaN must not leave any in the padding for later steps.
+  for (int i = width; i < padded; ++i) output[i] = 0;
+}
+
+void round_to_bf16(const float* input, int width, uint16_t* output) {
+  for (int i = 0; i < width; i += kLanes) store(output + i, to_bf16(load(input + i)));
+}
+
+// Calls body(first, values) on blocks of kWeighBlock logits, the last filled up with -inf.
+template <class Body>
+KVGROVE_INLINE void for_blocks(const float* logits, int count, Body body) {
+  int first = 0;
+  for (; first + kWeighBlock <= count; first += kWeighBlock) body(first, logits + first);
+  if (first == count) return;
+  float last[kWeighBlock];
+  for (int i = 0; i < kWeighBlock; ++i)
+    last[i] = first + i < count ? logits[first + i] : -kInfinity;
+  body(first, last);
+}
+
+// Unlike `decay` this reaches zero, so a forbidden token is never drawn.
+KVGROVE_INLINE Vec chance(Vec exponent) { return exponent < -60.0f ? Vec{} : decay(exponent); }
+
+Summary summarize(const float* logits, int count) {
+  Summary summary{0, -kInfinity, 0};
+  for_blocks(logits, count, [&](int first, const float* values) {
+    const float top = top_of(values, 0, kWeighBlock);
+    if (top > summary.top) summary = {first, top, 0};
+  });
+  while (summary.best + 1 < count && logits[summary.best] != summary.top) ++summary.best;
+  for_blocks(logits, count, [&](int, const float* values) {
+    summary.total += sum_over(
+        0, kWeighBlock, [&](int i) { return chance((load(values + i) - summary.top) * kLog2E); });
+  });
+  return summary;
+}
+
+void weigh(const float* logits, int count, float top, float sharpness, float* weights,
+           float* totals) {
+  for_blocks(logits, count, [&](int first, const float* values) {
+    totals[first / kWeighBlock] = sum_over(0, kWeighBlock, [&](int i) {
+      const Vec weight = chance((load(values + i) - top) * sharpness * kLog2E);
+      store(weights + first + i, weight);
+      return weight;
+    });
+  });
+}
+
+}  // namespace
+}  // namespace kvgrove

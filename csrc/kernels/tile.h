@@ -1,0 +1,182 @@
+// The micro-kernel that products and attention share: a few rows times one panel.
+//
+// Invariant: each output is one chain of fused multiply-adds in rising k. Lanes hold different
+// columns, so neither the number of rows nor the vector width can change a bit. A second
+// accumulator for one output would break this: hide latency with more rows or columns instead.
+#pragma once
+
+#include "maths.h"
+
+namespace kvgrove {
+namespace {
+
+template <int kRows, int kVecs>
+struct Tile {
+  Vec sums[kRows][kVecs];
+
+  KVGROVE_INLINE Tile(const float* from, ptrdiff_t stride, bool resume) {
+    KVGROVE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      KVGROVE_UNROLL
+      for (int vec = 0; vec < kVecs; ++vec) {
+        sums[row][vec] = resume ? load(from + row * stride + vec * kLanes) : Vec{};
+      }
+    }
+  }
+
+  // Adds input(row) times weight(vec), keeping the shorter of the two in registers.
+  template <class Input, class Weight, class Fuse>
+  KVGROVE_INLINE void add(Input input, Weight weight, Fuse fuse) {
+    if constexpr (kRows < kVecs) {
+      decltype(input(0)) inputs[kRows];
+      KVGROVE_UNROLL
+      for (int row = 0; row < kRows; ++row) inputs[row] = input(row);
+      KVGROVE_UNROLL
+      for (int vec = 0; vec < kVecs; ++vec) {
+        const auto w = weight(vec);
+        KVGROVE_UNROLL
+        for (int row = 0; row < kRows; ++row) sums[row][vec] = fuse(inputs[row], w, sums[row][vec]);
+      }
+    } else {
+      decltype(weight(0)) weights[kVecs];
+      KVGROVE_UNROLL
+      for (int vec = 0; vec < kVecs; ++vec) weights[vec] = weight(vec);
+      KVGROVE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const auto x = input(row);
+        KVGROVE_UNROLL
+        for (int vec = 0; vec < kVecs; ++vec)
+          sums[row][vec] = fuse(x, weights[vec], sums[row][vec]);
+      }
+    }
+  }
+
+  template <class Weight>
+  KVGROVE_INLINE void add_floats(const float* x, ptrdiff_t stride, Weight weight) {
+    add([&](int row) { return splat(x[row * stride]); }, weight,
+        [](Vec a, Vec b, Vec sum) { return fused(a, b, sum); });
+  }
+
+  KVGROVE_INLINE void write(float* to, ptrdiff_t stride) const {
+    KVGROVE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      KVGROVE_UNROLL
+      for (int vec = 0; vec < kVecs; ++vec) store(to + row * stride + vec * kLanes, sums[row][vec]);
+    }
+  }
+};
+
+// A format adds kStep values of k to a tile. Weight (k, column) is at k * kPanelWidth +
+// column * kStep, for k a multiple of kStep.
+struct F32Format {
+  using Input = float;
+  using Weight = float;
+  static constexpr int kStep = 1;
+  template <class T>
+  static KVGROVE_INLINE void add(T& tile, const float* x, ptrdiff_t stride, const float* w) {
+    tile.add_floats(x, stride, [&](int vec) { return load(w + vec * kLanes); });
+  }
+};
+
+struct F16Format {
+  using Input = float;
+  using Weight = uint16_t;
+  static constexpr int kStep = 1;
+  template <class T>
+  static KVGROVE_INLINE void add(T& tile, const float* x, ptrdiff_t stride, const uint16_t* w) {
+    tile.add_floats(x, stride, [&](int vec) { return load_f16(w + vec * kLanes); });
+  }
+};
+
+struct Bf16Format {
+  using Input = float;
+  using Weight = uint16_t;
+  static constexpr int kStep = 2;
+  template <class T>
+  static KVGROVE_INLINE void add(T& tile, const float* x, ptrdiff_t stride, const uint16_t* w) {
+    tile.add_floats(x, stride, [&](int vec) { return low_bf16(load<Bits>(w + vec * kLanes * 2)); });
+    // Hiding the pointer forces a second load, where keeping the first would spill a sum.
+    asm("" : "+r"(w));
+    tile.add_floats(x + 1, stride,
+                    [&](int vec) { return high_bf16(load<Bits>(w + vec * kLanes * 2)); });
+  }
+};
+
+struct Bf16PairFormat {
+  using Input = uint16_t;
+  using Weight = uint16_t;
+  static constexpr int kStep = 2;
+  template <class T>
+  static KVGROVE_INLINE void add(T& tile, const uint16_t* x, ptrdiff_t stride, const uint16_t* w,
+                                 uint32_t keep = 0xffffffffu) {
+    tile.add([&](int row) { return splat_bits(load<uint32_t>(x + row * stride)); },
+             [&](int vec) { return load<Bits>(w + vec * kLanes * 2) & keep; },
+             [](Bits a, Bits b, Vec sum) { return fused_pairs(a, b, sum); });
+  }
+};
+
+template <int kCount>
+struct Count {
+  static constexpr int value = kCount;
+};
+
+// Calls body(Count<rows>), for 1 <= rows <= kTileRows.
+template <int kRows = kTileRows, class Body>
+KVGROVE_INLINE void with_rows(int rows, Body body) {
+  if (rows == kRows) {
+    body(Count<kRows>{});
+  } else if constexpr (kRows > 1) {
+    with_rows<kRows - 1>(rows, body);
+  }
+}
+
+// A tile spans a whole panel if its sums fit in registers, else half of one.
+constexpr int tile_columns(int rows) {
+  return rows * kPanelWidth / kLanes <= kAccumulators ? kPanelWidth : kPanelWidth / 2;
+}
+
+constexpr int tile_count(int rows) { return (rows + kTileRows - 1) / kTileRows; }
+
+// The rows of the next tile. Even shares beat full tiles and a thin last one.
+constexpr int next_tile_rows(int rows_left) {
+  return (rows_left + tile_count(rows_left) - 1) / tile_count(rows_left);
+}
+
+// Memory to ask for while a tile computes. An integer, as it may run past the end of an array.
+struct Lookahead {
+  uintptr_t address;
+  uintptr_t step;  // Bytes for each pair of k.
+
+  template <int kLines>
+  KVGROVE_INLINE void fetch() {
+    KVGROVE_UNROLL
+    for (int line = 0; line < kLines; ++line) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address + line * 64), 0, 2);
+    }
+    address += step;
+  }
+};
+
+// out[kRows][kPanelWidth] = x[kRows][depth] times panel, continuing from `out` if `resume`.
+template <class Format, int kRows>
+__attribute__((noinline)) void multiply_panel(const typename Format::Input* x, ptrdiff_t stride,
+                                              const typename Format::Weight* panel, int depth,
+                                              float* out, ptrdiff_t out_stride, bool resume,
+                                              Lookahead& lookahead) {
+  constexpr int kColumns = tile_columns(kRows);
+  Lookahead ahead = lookahead;
+  for (int column = 0; column < kPanelWidth; column += kColumns) {
+    Tile<kRows, kColumns / kLanes> tile(out + column, out_stride, resume);
+    const auto* w = panel + column * Format::kStep;
+    for (const auto *input = x, *end = x + depth; input < end; input += 2, w += 2 * kPanelWidth) {
+      ahead.template fetch<2 * kColumns * sizeof(*w) / 64>();
+      Format::add(tile, input, stride, w);
+      if constexpr (Format::kStep == 1) Format::add(tile, input + 1, stride, w + kPanelWidth);
+    }
+    tile.write(out + column, out_stride);
+  }
+  lookahead = ahead;
+}
+
+}  // namespace
+}  // namespace kvgrove

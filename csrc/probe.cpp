@@ -1,0 +1,119 @@
+#include "probe.h"
+
+#include <algorithm>
+#include <list>
+
+#include "program.h"
+#include "sampling.h"
+
+namespace kvgrove {
+namespace {
+
+constexpr int kVocab = 70, kLogitsStride = 96, kHidden = 38, kInner = 24, kHeads = 3, kHeadDim = 34;
+constexpr KvShape kKv{2, 1, kHeadDim};
+enum Buffer { kResidual, kNormed, kQkv, kMixed, kGated, kAngles };
+
+class MadeUpWeights {
+ public:
+  uint32_t next() { return (state_ = state_ * 1664525u + 1013904223u) >> 8; }
+
+  std::vector<float> floats(int count) {
+    std::vector<float> values(count);
+    for (float& value : values) value = next() * 0x1p-23f - 1;
+    return values;
+  }
+
+  // Sizes from 1/16 to 1/4 with either sign, and zeros in the padding.
+  Weights matrix(WeightType type, int depth, int columns) {
+    const int panels = divide_up(columns, kPanelWidth);
+    const size_t count = size_t{kPanelWidth} * panels * depth;
+    float* data = storage_.emplace_back().reserve(count);
+    for (size_t i = 0; i < count; ++i) {
+      const size_t lane = (type == WeightType::kBf16 ? i / 2 : i) % kPanelWidth;
+      if (static_cast<int>(i / depth / kPanelWidth * kPanelWidth + lane) >= columns) continue;
+      const uint32_t sign = next() >> 23, size = next();
+      const uint32_t whole = sign << 31 | (0x3d800000u + size);
+      const auto half = static_cast<uint16_t>(
+          type == WeightType::kBf16 ? whole >> 16 : sign << 15 | (0x2c00u + (size >> 13)));
+      if (type == WeightType::kF32) {
+        std::memcpy(data + i, &whole, sizeof whole);
+      } else {
+        std::memcpy(reinterpret_cast<char*>(data) + i * sizeof half, &half, sizeof half);
+      }
+    }
+    return {{data, type, panels, depth}, columns};
+  }
+
+ private:
+  uint32_t state_ = 1;
+  std::list<Floats> storage_;
+};
+
+void build(Program& program, MadeUpWeights& made) {
+  const auto product = [&](WeightType type, int depth, int columns, int input, int output,
+                           Activation activation = Activation::kNone, bool gated = false) {
+    program.add(ProductOp{made.matrix(type, depth, columns), input, output, made.floats(columns),
+                          activation, gated, output == kResidual});
+  };
+  program.add(EmbedOp{made.matrix(WeightType::kBf16, kHidden, kVocab), kResidual, false});
+  program.add(AnglesOp{kAngles, made.floats(8)});
+  for (int layer : {0, 1}) {
+    const bool last = layer == 1;
+    program.add(
+        NormOp{kResidual, kNormed, made.floats(kHidden), made.floats(kHidden), 1e-5f, last});
+    product(WeightType::kBf16, kHidden, (kHeads + 2) * kHeadDim, kNormed, kQkv);
+    program.add(AttendOp{kQkv, kMixed, kAngles, layer, kHeads, last ? 45 : INT32_MAX, 0.3f,
+                         last ? kResidual : kNoBuffer});
+    product(WeightType::kF16, kHeads * kHeadDim, kHidden, kMixed, kResidual);
+    product(WeightType::kBf16, kHidden, 64, kResidual, kGated,
+            last ? Activation::kSilu : Activation::kGeluTanh, true);
+    product(WeightType::kF32, kInner, kHidden, kGated, kResidual);
+  }
+  product(WeightType::kBf16, kHidden, kVocab, kResidual, kNoBuffer);
+}
+
+}  // namespace
+
+std::vector<float> probe(const Kernels& kernels, ProbeSize size) {
+  require(size.tokens > 0 && size.tokens <= 100000 && size.chunk > 0,
+          "a probe's size is out of range");
+  MadeUpWeights made;
+  Program program(kernels,
+                  {kHidden, kHidden, (kHeads + 2) * kHeadDim, kHeads * kHeadDim, kInner, 16}, kKv);
+  build(program, made);
+  Workers workers(size.threads);
+  const int shared_pages = divide_up(size.tokens, kPageSize);
+  std::vector<uint16_t> pool((shared_pages + 2) * kKv.page_size(), 0x7fc0);  // NaN in both types.
+
+  std::vector<float> results;
+  const auto run = [&](const std::vector<Span>& spans) {
+    Batch batch{{}, spans, {}, pool.data(), pool.size(), nullptr, 0};
+    for (size_t branch = 0; branch < spans.size(); ++branch) {
+      const Span& span = spans[branch];
+      for (int i = 0; i < span.count; ++i) batch.tokens.push_back(made.next() % kVocab);
+      for (int page = 0; page < span.page_count; ++page) {
+        batch.pages.push_back(page < shared_pages ? page : page + static_cast<int>(branch));
+      }
+      batch.logits_size += span.wanted * kLogitsStride;
+    }
+    std::vector<float> logits(batch.logits_size);
+    batch.logits = logits.data();
+    program.run(workers, batch);
+    for (size_t first = 0; first < logits.size(); first += kLogitsStride) {
+      const float* row = &logits[first];
+      results.insert(results.end(), row, row + kVocab);
+      results.push_back(normalize(kernels, row, kVocab).log_total);
+      // Another rounding may draw another token, so that counts for little.
+      results.push_back(draw(kernels, row, kVocab, {2, 40, 0.9, 0.01}, 0.6) * 1e-4f);
+    }
+  };
+  const int end = shared_pages * kPageSize;
+  for (int start = 0, count; start < end; start += count) {
+    count = std::min(size.chunk, end - start);
+    run({{start, count, std::clamp(start + count - (end - 7), 0, count), 0, shared_pages}});
+  }
+  run({{end, 1, 1, 0, shared_pages + 1}, {end, 5, 2, 0, shared_pages + 1}, {8, 1, 1, end, 1}});
+  return results;
+}
+
+}  // namespace kvgrove

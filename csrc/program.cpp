@@ -1,0 +1,135 @@
+#include "program.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "step.h"
+
+namespace kvgrove {
+namespace {
+
+constexpr int kMaxWidth = 1 << 20, kMaxRows = 1 << 20, kMaxHeads = 1024;
+
+void pad_to_panels(std::vector<float>& values) {
+  values.resize(divide_up<size_t>(values.size(), kPanelWidth) * kPanelWidth);
+}
+
+bool has_depth(const Weights& weights, int width) {
+  return weights.matrix.depth == width + width % 2;
+}
+
+}  // namespace
+
+Program::Program(const Kernels& kernels, std::vector<int> widths, KvShape kv)
+    : kernels_(kernels), widths_(std::move(widths)), kv_(kv), buffers_(widths_.size()) {
+  for (int width : widths_) require(width > 0 && width <= kMaxWidth, "a width is out of range");
+  require(kv.layers > 0 && kv.layers <= kMaxWidth && kv.heads > 0 && kv.heads <= kMaxHeads &&
+              kv.head_dim > 0 && kv.head_dim <= kMaxHeadDim,
+          "the shape of keys and values is out of range");
+}
+
+int Program::width(int buffer) const {
+  require(buffer >= 0 && buffer < static_cast<int>(widths_.size()), "no such buffer");
+  return widths_[buffer];
+}
+
+void Program::add(Op op) {
+  std::lock_guard lock(mutex_);
+  require(logits_stride_ == 0, "no op may follow the logits");
+  std::visit([this](auto& known) { check(known); }, op);
+  ops_.push_back(std::move(op));
+}
+
+void Program::check(EmbedOp& op) {
+  require(has_depth(op.table, width(op.output)), "an embedding does not fit its buffer");
+  require(!narrowed_, "an embedding comes after the rows were narrowed");
+  int& limit = op.by_position ? position_limit_ : token_limit_;
+  limit = std::min(limit, op.table.columns);
+}
+
+void Program::check(NormOp& op) {
+  const size_t size = width(op.input);
+  require(width(op.output) == width(op.input) && op.scale.size() == size &&
+              (op.bias.empty() || op.bias.size() == size),
+          "a norm does not fit its buffers");
+  pad_to_panels(op.scale);
+  pad_to_panels(op.bias);
+}
+
+void Program::check(ProductOp& op) {
+  require(has_depth(op.weights, width(op.input)), "a matrix does not fit its input");
+  require(op.input != op.output, "a product cannot write its own input");
+  require(op.bias.empty() || op.bias.size() == static_cast<size_t>(op.weights.columns),
+          "a bias does not fit its matrix");
+  pad_to_panels(op.bias);
+  const int panels = op.weights.matrix.panels;
+  if (op.output == kNoBuffer) {
+    require(narrowed_ && !op.gated && !op.accumulate, "logits are a plain product of wanted rows");
+    logits_stride_ = panels * kPanelWidth;
+  } else {
+    require(panels == divide_up(width(op.output), op.gated ? kPanelWidth / 2 : kPanelWidth),
+            "a matrix does not fit its output");
+  }
+}
+
+void Program::check(AnglesOp& op) {
+  require(static_cast<size_t>(width(op.output)) == 2 * op.frequencies.size(),
+          "frequencies do not fit their buffer");
+  for (float frequency : op.frequencies) {
+    require(std::abs(frequency) <= 1e6f, "a frequency is out of range");
+  }
+}
+
+void Program::check(AttendOp& op) {
+  require(op.heads > 0 && op.heads <= kMaxHeads && op.heads % kv_.heads == 0,
+          "query heads are not a multiple of KV heads");
+  require(width(op.input) == (op.heads + 2 * kv_.heads) * kv_.head_dim &&
+              width(op.output) == op.heads * kv_.head_dim,
+          "attention does not fit its buffers");
+  require(op.angles == kNoBuffer || (width(op.angles) <= kv_.head_dim && width(op.angles) % 2 == 0),
+          "angles do not fit a head");
+  require(op.layer >= 0 && op.layer < kv_.layers, "no such layer");
+  require(op.window > 0, "a window is empty");
+  require(!narrowed_, "attention comes after the rows were narrowed");
+  if (op.narrow != kNoBuffer) narrowed_ = width(op.narrow) > 0;
+}
+
+void Program::check(const Batch& batch) const {
+  require(logits_stride_ > 0, "the program has no logits");
+  require(!batch.tokens.empty() && batch.tokens.size() <= kMaxRows,
+          "a batch's size is out of range");
+  for (int32_t token : batch.tokens) {
+    require(token >= 0 && token < token_limit_, "a token is out of range");
+  }
+  const size_t pool_pages = batch.pool_size / kv_.page_size();
+  for (int32_t page : batch.pages) {
+    require(page >= 0 && static_cast<size_t>(page) < pool_pages, "a page is outside the pool");
+  }
+  size_t tokens = 0, pages = 0, wanted = 0;
+  for (const Span& span : batch.spans) {
+    const int64_t end = int64_t{span.start} + span.count;
+    require(span.start >= 0 && span.count > 0 && end <= position_limit_,
+            "a position is out of range");
+    require(span.wanted >= 0 && span.wanted <= span.count, "a span wants logits that it lacks");
+    require(end <= int64_t{span.page_count} * kPageSize, "a page table is too short");
+    tokens += span.count;
+    pages += span.page_count;
+    wanted += span.wanted;
+  }
+  require(tokens == batch.tokens.size() && pages == batch.pages.size(),
+          "the spans do not add up to the batch");
+  require(wanted * logits_stride_ == batch.logits_size, "the logits have the wrong size");
+}
+
+void Program::run(Workers& workers, const Batch& batch) {
+  std::scoped_lock lock(mutex_, workers.turn());
+  check(batch);
+  const IeeeMode mode;
+  Step step(*this, workers, batch);
+  for (const Op& op : ops_) {
+    if (!step.has_rows()) break;
+    std::visit([&](const auto& known) { step.run(known); }, op);
+  }
+}
+
+}  // namespace kvgrove

@@ -1,0 +1,209 @@
+#include "step.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "scalar.h"
+
+namespace kvgrove {
+namespace {
+
+int knob(const char* name, int value) {
+  const char* s = std::getenv(name);
+  return s ? std::atoi(s) : value;
+}
+
+// A block of a product's input, about 200 KB, stays in a core's second-level cache.
+const int kBlockRows = knob("BR", 96), kBlockDepth = knob("BD", 640);
+const int kBlockQueries = knob("BQ", 96);
+constexpr int kTileMultiple = 12;  // Whole tiles on every target.
+constexpr int kTasksPerThread = 8;
+constexpr size_t kMaxStateFloats = 8 << 20;
+
+// `count` items in blocks of at most `limit`, as even as whole multiples of `multiple` allow.
+struct Blocks {
+  Blocks(int count, int limit, int multiple) : total(count) {
+    size = divide_up(divide_up(count, divide_up(count, limit)), multiple) * multiple;
+  }
+  int count() const { return divide_up(total, size); }
+  Range operator[](int index) const { return {index * size, std::min(total, (index + 1) * size)}; }
+  int total, size;
+};
+
+// An odd number of cache lines, so that neighbouring rows fall in different cache sets.
+ptrdiff_t padded_stride(int width) { return divide_up(width, kPanelWidth) * kPanelWidth + 16; }
+
+}  // namespace
+
+Step::Step(Program& program, Workers& workers, const Batch& batch)
+    : program_(program), kernels_(program.kernels_), workers_(workers), batch_(batch) {
+  const int32_t* pages = batch.pages.data();
+  for (const Span& span : batch.spans) {
+    for (int i = 0; i < span.count; ++i) {
+      if (i >= span.count - span.wanted) wanted_.push_back(row_count());
+      rows_.push_back({pages, span.start + i, span.start + i >= span.write_from});
+    }
+    pages += span.page_count;
+  }
+  for (size_t buffer = 0; buffer < program.buffers_.size(); ++buffer) {
+    program.buffers_[buffer].reserve(rows_.size() * stride(buffer));
+  }
+}
+
+ptrdiff_t Step::stride(int buffer) const { return padded_stride(program_.widths_[buffer]); }
+
+float* Step::row_of(int buffer, int row) const {
+  return program_.buffers_[buffer].data() + row * stride(buffer);
+}
+
+template <class Body>
+void Step::for_rows(int rows_per_task, const Body& body) {
+  const Blocks blocks(row_count(), rows_per_task, 1);
+  workers_.run(blocks.count(), [&](int task, float*) {
+    for (int row = blocks[task].begin; row < blocks[task].end; ++row) body(row);
+  });
+}
+
+void Step::run(const EmbedOp& op) {
+  for_rows(4, [&](int row) {
+    const int index = op.by_position ? rows_[row].position : batch_.tokens[row];
+    kernels_.embed(op.table.matrix, index, op.by_position, row_of(op.output, row));
+  });
+}
+
+void Step::run(const NormOp& op) {
+  const NormWeights weights{op.scale.data(), op.bias.empty() ? nullptr : op.bias.data(), op.epsilon,
+                            op.centered};
+  for_rows(16, [&](int row) {
+    kernels_.norm(row_of(op.input, row), program_.widths_[op.input], weights,
+                  row_of(op.output, row));
+  });
+}
+
+void Step::run(const AnglesOp& op) {
+  const size_t half = op.frequencies.size();
+  for_rows(8, [&](int row) {
+    float* angles = row_of(op.output, row);
+    for (size_t i = 0; i < half; ++i) {
+      // The angle is rounded to a float, as it was when the model was trained.
+      const Turn turn = turn_by(static_cast<float>(rows_[row].position) * op.frequencies[i]);
+      angles[i] = static_cast<float>(turn.cosine);
+      angles[half + i] = static_cast<float>(turn.sine);
+    }
+  });
+}
+
+void Step::run(const ProductOp& op) {
+  const Matrix& matrix = op.weights.matrix;
+  const bool logits = op.output == kNoBuffer;
+  Product product{matrix,
+                  row_of(op.input, 0),
+                  stride(op.input),
+                  logits ? batch_.logits : row_of(op.output, 0),
+                  logits ? program_.logits_stride_ : stride(op.output),
+                  op.bias.empty() ? nullptr : op.bias.data(),
+                  op.activation,
+                  op.gated,
+                  op.accumulate,
+                  matrix.depth};
+  int depth_limit = kBlockDepth;
+  if (kernels_.bf16_dots && matrix.type == WeightType::kBf16) {
+    const ptrdiff_t floats = padded_stride(matrix.depth / 2);
+    auto* rounded = reinterpret_cast<uint16_t*>(program_.rounded_.reserve(rows_.size() * floats));
+    for_rows(16, [&](int row) {
+      kernels_.round_to_bf16(row_of(op.input, row), matrix.depth, rounded + row * floats * 2);
+    });
+    product.input = rounded;
+    product.input_stride = floats * 2;
+    depth_limit *= 2;
+  }
+  const Blocks rows(row_count(), kBlockRows, kTileMultiple);
+  int panels_per_task = 1;
+  if (int64_t{rows.size} * matrix.depth > kBlockRows * depth_limit) {
+    // Each block of the input is then loaded once for several panels.
+    product.depth_block = Blocks(matrix.depth, depth_limit, 32).size;
+    const int64_t share =
+        int64_t{matrix.panels} * rows.count() / workers_.threads() / kTasksPerThread;
+    panels_per_task = static_cast<int>(std::clamp<int64_t>(share, 1, kMaxBlockPanels));
+  }
+  const Blocks panels(matrix.panels, panels_per_task, 1);
+  require(int64_t{rows.count()} * panels.count() <= INT32_MAX, "a product is too large");
+  workers_.run(rows.count() * panels.count(), [&](int task, float* scratch) {
+    kernels_.multiply(product, rows[task / panels.count()], panels[task % panels.count()], scratch);
+  });
+}
+
+void Step::run(const AttendOp& op) {
+  const KvShape& kv = program_.kv_;
+  const int group = op.heads / kv.heads;
+  const bool rotary = op.angles != kNoBuffer;
+  const Attention attention{rows_.data(),
+                            batch_.pool + op.layer * kv.layer_size(),
+                            kv.page_size(),
+                            program_.queries_.reserve(rows_.size() * op.heads * kv.padded_dim()),
+                            ptrdiff_t{row_count()} * group,
+                            kv.heads,
+                            group,
+                            kv.head_dim,
+                            kv.padded_dim(),
+                            rotary ? program_.widths_[op.angles] : 0,
+                            op.window,
+                            op.scale,
+                            row_of(op.output, 0),
+                            stride(op.output)};
+  for_rows(8, [&](int row) {
+    kernels_.store_row(attention, row, row_of(op.input, row),
+                       rotary ? row_of(op.angles, row) : nullptr);
+  });
+  if (op.narrow != kNoBuffer) narrow(op.narrow, attention);
+  if (has_rows()) attend(attention);
+}
+
+void Step::narrow(int buffer, const Attention& attention) {
+  const size_t query_bytes = attention.padded_dim * (kernels_.bf16_dots ? 2 : 4);
+  const size_t row_bytes = attention.group * query_bytes;
+  for (size_t to = 0; to < wanted_.size(); ++to) {
+    const int from = wanted_[to];
+    rows_[to] = rows_[from];
+    std::memmove(row_of(buffer, to), row_of(buffer, from), stride(buffer) * sizeof(float));
+    for (int head = 0; head < attention.kv_heads; ++head) {
+      char* queries = static_cast<char*>(attention.queries);
+      queries += head * attention.queries_per_head * query_bytes;
+      std::memmove(queries + to * row_bytes, queries + from * row_bytes, row_bytes);
+    }
+  }
+  rows_.resize(wanted_.size());
+}
+
+void Step::attend(const Attention& attention) {
+  const Blocks queries(row_count() * attention.group, kBlockQueries, kTileMultiple);
+  const int blocks = queries.count() * attention.kv_heads;
+  const auto head_of = [&](int block) { return block / queries.count(); };
+  const auto queries_of = [&](int block) { return queries[block % queries.count()]; };
+
+  int last_position = 0;
+  for (const Row& row : rows_) last_position = std::max(last_position, row.position);
+  const int segments = last_position / kSegmentSize + 1;
+  const size_t segment_floats = size_t{1} * queries.total * (attention.padded_dim + kStateExtra);
+  const size_t head_floats = segment_floats * segments;
+  const bool enough_tasks =
+      workers_.threads() == 1 || blocks >= kTasksPerThread * workers_.threads();
+  if (enough_tasks || segments == 1 || head_floats * attention.kv_heads > kMaxStateFloats) {
+    workers_.run(blocks, [&](int block, float* scratch) {
+      kernels_.attend(attention, head_of(block), queries_of(block), scratch);
+    });
+    return;
+  }
+  float* states = program_.states_.reserve(head_floats * attention.kv_heads);
+  workers_.run(blocks * segments, [&](int task, float*) {
+    const int block = task / segments, segment = task % segments;
+    kernels_.attend_segment(attention, head_of(block), queries_of(block), segment,
+                            states + head_of(block) * head_floats + segment * segment_floats);
+  });
+  workers_.run(blocks, [&](int block, float*) {
+    kernels_.merge_segments(attention, head_of(block), queries_of(block),
+                            states + head_of(block) * head_floats, segment_floats);
+  });
+}
+
+}  // namespace kvgrove
