@@ -1,0 +1,36 @@
+"""A language model engine that never computes the same prefix twice.
+
+The names here are the public interface. All else in the package is private.
+"""
+
+from kvgrove.api.context import Context
+from kvgrove.api.engine import Engine, Stats
+from kvgrove.api.explain import Explanation
+from kvgrove.api.fill import Row
+from kvgrove.api.job import Job
+from kvgrove.api.loading import load
+from kvgrove.api.reply import Reply
+from kvgrove.api.scores import Scores
+from kvgrove.errors import CacheFull, ContextOverflow, Error, InvalidRequest, ModelError, StateError
+from kvgrove.text.marked import plain
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CacheFull",
+    "Context",
+    "ContextOverflow",
+    "Engine",
+    "Error",
+    "Explanation",
+    "InvalidRequest",
+    "Job",
+    "ModelError",
+    "Reply",
+    "Row",
+    "Scores",
+    "StateError",
+    "Stats",
+    "load",
+    "plain",
+]

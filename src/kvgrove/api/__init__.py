@@ -1,0 +1,1 @@
+"""The public interface. Import its names from `kvgrove`."""

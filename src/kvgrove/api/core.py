@@ -1,0 +1,211 @@
+"""The private inside of an Engine, which contexts, scores, templates and saved state build on."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvgrove.batch import PAGE_SIZE
+from kvgrove.cache import views
+from kvgrove.cache.views import Branch, Probe
+from kvgrove.checkpoint.fingerprint import Fingerprint
+from kvgrove.errors import ContextOverflow, Error
+from kvgrove.runtime.lane import Lane
+from kvgrove.runtime.thread import Closed, Runtime
+from kvgrove.runtime.work import Picking, Pinning, Work
+from kvgrove.sampling.constraint import Grammars
+from kvgrove.text.tokenizer import Tokenizer
+
+__all__ = ["Branch", "Core", "Counters", "Evaluation", "Pin", "Probe", "Query", "Setup"]
+
+
+class Query(NamedTuple):
+    """`picks` has the ids to score after each of the last `len(picks)` tokens."""
+
+    tokens: Sequence[int]
+    scope: Hashable = None
+    picks: Sequence[Sequence[int]] = ()
+
+
+class Evaluation(NamedTuple):
+    logprobs: list[NDArray[np.float32]]  # Like the picks.
+    greedy: list[tuple[int, float]]  # The likeliest id at each of those places, and its logprob.
+    cached_tokens: int
+
+
+class Counters(NamedTuple):
+    waiting: int
+    running: int
+    memory_hits: int  # In tokens.
+    disk_hits: int
+    pinned_bytes: int
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an engine has in common with its variants."""
+
+    name: str
+    runtime: Runtime
+    tokenizer: Tokenizer
+    vocab_size: int
+    context_size: int
+    eos_ids: frozenset[int]
+    speculate: bool
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.vocab_size, self.eos_ids)
+
+
+class Pin:
+    """Keeps a context's state in memory until it is released, or its `with` block ends."""
+
+    def __init__(self, core: "Core", work: Pinning) -> None:
+        self._core = core
+        self._work = work
+
+    def release(self) -> None:
+        lane, runtime = self._core.lane, self._core.runtime
+        if not runtime.forked:
+            with contextlib.suppress(Closed):
+                runtime.call(lane, lambda: lane.unpin(self._work))
+
+    def __enter__(self) -> "Pin":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+class Core:
+    """Every method is thread-safe. A scope is a str, None, or a private hashable object."""
+
+    page_size = PAGE_SIZE
+
+    def __init__(self, setup: Setup, lane: Lane, fingerprint: Fingerprint) -> None:
+        self.setup = setup
+        self.lane = lane
+        self.fingerprint = fingerprint
+        self.name = setup.name
+        self.runtime = setup.runtime
+        self.tokenizer = setup.tokenizer
+        self.grammars = setup.grammars
+        self.vocab_size = setup.vocab_size
+        self.context_size = setup.context_size
+        self.eos_ids = setup.eos_ids
+        self.kv = lane.backend.kv
+        self._watching = threading.local()
+
+    def check_open(self) -> None:
+        self.runtime.check_process()
+        if self.lane.closed:
+            raise Closed
+
+    def check_length(self, length: int, subject: str = "The prompt") -> None:
+        if length > self.context_size:
+            raise ContextOverflow(
+                f"{subject} has {length} tokens, but context_size is {self.context_size}. "
+                "Shorten it, or generate with overflow='slide'."
+            )
+
+    def submit(self, works: Sequence[Work]) -> None:
+        """Start all of `works`, or none if one can never fit."""
+        self.check_open()
+        for index, work in enumerate(works):
+            self.check_length(len(work.tokens))
+            with self.runtime.lock:
+                if not self.lane.tree.can_ever_hold(work.tokens, work.scope):
+                    error = self.lane.too_large(len(work.tokens))
+                    raise type(error)(f"Prompt {index}: {error}") if len(works) > 1 else error
+        self.runtime.submit(works)
+        if watcher := getattr(self._watching, "callback", None):
+            watcher(lambda: self.runtime.cancel(works, Error("The request was cancelled.")))
+
+    def run(self, works: Sequence[Work], wait: Callable[[int], object] | None = None) -> None:
+        """Submit `works` and `wait` for each, by index. A failure or a Ctrl-C cancels them all."""
+        try:
+            self.submit(works)
+            for index, work in enumerate(works):
+                if wait is None:
+                    _wait_for_result(work)
+                else:
+                    wait(index)
+        except BaseException:
+            self.runtime.cancel(works)
+            raise
+
+    @contextlib.contextmanager
+    def on_submit(self, callback: Callable[[Callable[[], None]], object]) -> Iterator[None]:
+        """Give `callback` a way to cancel each batch that this thread submits inside the block."""
+        self._watching.callback = callback
+        try:
+            yield
+        finally:
+            self._watching.callback = None
+
+    def evaluate(self, queries: Sequence[Query]) -> list[Evaluation]:
+        """Run the queries as one batch. One with no picks only prefills."""
+        works = [Picking(self.lane, query.tokens, query.scope, query.picks) for query in queries]
+        self.run(works)
+        return [Evaluation(work.logprobs, work.greedy, work.cached_tokens) for work in works]
+
+    def pin(self, tokens: Sequence[int], scope: Hashable) -> Pin:
+        """Computes what is missing."""
+        work = Pinning(self.lane, tokens, scope)
+        try:
+            self.run([work])
+            return Pin(self, work)
+        except BaseException:
+            self.runtime.post(lambda: self.lane.unpin(work))
+            raise
+
+    def probe(self, tokens: Sequence[int], scope: Hashable) -> Probe:
+        self.check_open()
+        with self.runtime.lock:
+            probe = views.probe(self.lane.tree, tokens, scope)
+        if self.lane.tier is not None:
+            probe.stored = self.lane.tier.stored(tokens, scope)
+        return probe
+
+    def snapshot(self, scope: Hashable, limit: int) -> list[Branch]:
+        """At most `limit` branches of the scope's tree."""
+        self.check_open()
+        with self.runtime.lock:
+            return views.snapshot(self.lane.tree, scope, limit)
+
+    def counters(self) -> Counters:
+        self.check_open()
+        scheduler, lane = self.runtime.stepper.scheduler, self.lane
+        with self.runtime.lock:
+            disk = lane.tier.hit_tokens if lane.tier is not None else 0
+            queues = len(scheduler.waiting), len(scheduler.running)
+            memory = max(lane.cached_tokens - disk, 0)
+            return Counters(*queues, memory, disk, self.runtime.budget.pinned)
+
+    def read_kv(
+        self, tokens: Sequence[int], scope: Hashable, start: int, stop: int
+    ) -> NDArray[np.uint16]:
+        return self.runtime.call(self.lane, lambda: self.lane.read_kv(tokens, scope, start, stop))
+
+    def write_kv(
+        self, tokens: Sequence[int], scope: Hashable, start: int, state: NDArray[np.uint16]
+    ) -> bool:
+        return self.runtime.call(self.lane, lambda: self.lane.write_kv(tokens, scope, start, state))
+
+    def drop_scope(self, scope: Hashable) -> None:
+        """Does not wait."""
+        self.runtime.post(lambda: self.lane.tree.drop_scope(scope))
+
+
+def _wait_for_result(work: Work) -> None:
+    work.done.wait()
+    if work.error is not None:
+        raise work.error
+    if work.cancelled:
+        raise Closed

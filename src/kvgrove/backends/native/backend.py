@@ -1,0 +1,85 @@
+"""Runs steps through the core: one call each, with the GIL released."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvgrove import _core
+from kvgrove.backends.native.pool import Pool
+from kvgrove.backends.native.program import build_program
+from kvgrove.backends.native.targets import choose_kernels
+from kvgrove.backends.native.weights import Weights
+from kvgrove.batch import KvShape, Logits, Span
+from kvgrove.checkpoint import Checkpoint
+from kvgrove.errors import ModelError
+from kvgrove.models.ops import Model
+
+
+class NativeModel:
+    """What an engine shares with its variants: weights, kernels, threads and room for logits."""
+
+    def __init__(self, model: Model, checkpoint: Checkpoint, threads: int, portable: bool) -> None:
+        if model.head_dim > _core.MAX_HEAD_DIM:
+            raise ModelError(
+                f"Attention heads of size {model.head_dim} are unsupported. "
+                f"The most is {_core.MAX_HEAD_DIM}."
+            )
+        self.model = model
+        self.weights = Weights(model, checkpoint, threads)
+        self.target, self.arithmetic = choose_kernels(self.weights.all_bf16 and not portable)
+        self.workers = _core.Workers(threads)
+        padded_vocab = -(-model.vocab_size // _core.PANEL_WIDTH) * _core.PANEL_WIDTH
+        self._logits = np.empty((0, padded_vocab), np.float32)
+
+    def room_for_logits(self, rows: int) -> NDArray[np.float32]:
+        if rows > len(self._logits):
+            self._logits = np.empty((rows, self._logits.shape[1]), np.float32)
+        return self._logits[:rows]
+
+
+class NativeBackend:
+    """A list of a model's layers, with a pool of up to `memory` bytes. See `Backend`."""
+
+    def __init__(self, shared: NativeModel, layers: Sequence[int], memory: int) -> None:
+        model = shared.model
+        self.kv = KvShape(
+            len(layers),
+            model.kv_heads,
+            model.head_dim,
+            "bf16" if shared.target.bf16_dots else "f16",
+        )
+        self.pool = Pool(self.kv, memory)
+        self.page_bytes = self.pool.page_bytes
+        self.draw = shared.target.draw
+        self.shared = shared
+        self._program = build_program(model, layers, shared.weights, shared.target)
+
+    def run(self, spans: Sequence[Span]) -> Logits:
+        shared, vocab = self.shared, self.shared.model.vocab_size
+        tokens = np.array([token for span in spans for token in span.tokens], np.int32)
+        pages = np.frombuffer(b"".join([span.pages for span in spans]), np.int32)
+        layout = [(s.start, len(s.tokens), s.wanted, s.write_from, len(s.pages)) for s in spans]
+        logits = shared.room_for_logits(sum([span.wanted for span in spans]))
+        self._program.run(
+            shared.workers, tokens, np.array(layout, np.int32), pages, self.pool.values, logits
+        )
+        best, normalizers = np.empty(len(logits), np.int32), np.empty((len(logits), 2), np.float32)
+        shared.target.normalize(shared.workers, logits, vocab, best, normalizers)
+        return Logits(logits[:, :vocab], best.tolist(), normalizers[:, 0], normalizers[:, 1])
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.pool.pages[target] = self.pool.pages[source]
+
+    def read_slots(self, page: int, first: int, out: NDArray[np.uint16]) -> None:
+        self.pool.read(page, first, out)
+
+    def write_slots(self, page: int, first: int, state: NDArray[np.uint16]) -> None:
+        self.pool.write(page, first, state)
+
+    def release_pages(self, pages: Iterable[int]) -> None:
+        self.pool.release(pages)
+
+    def close(self) -> None:
+        """Free the memory now: a closed engine may stay referenced for long."""
+        del self.pool, self._program, self.shared

@@ -1,0 +1,1 @@
+"""The prefix tree, its pages and their eviction. Integers only."""

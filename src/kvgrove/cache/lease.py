@@ -1,0 +1,146 @@
+"""One sequence's hold on a path of the tree: it follows what is there, and adds what is not."""
+
+from array import array
+from collections.abc import Hashable, Sequence
+
+from kvgrove.batch import PAGE_SIZE, pages_for
+from kvgrove.cache.node import Node, Note, Tokens
+from kvgrove.cache.tree import Tree, descend
+
+
+class Lease:
+    """The first `length` tokens of the sequence are in `path`, which cannot be evicted.
+
+    To add tokens: `follow`, `reserve`, write the pages, then `commit`. Until then no lookup can
+    find what is being written, so a failed step publishes nothing.
+    """
+
+    def __init__(self, tree: Tree, scope: Hashable) -> None:
+        self.tree = tree
+        self.length = 0
+        self.path: list[Node] = []
+        self.pages = array("i")  # Those of `path`, then the reserved ones.
+        self.copy: tuple[int, int] | None = None  # To do before writing: source and target page.
+        self._root = tree.root(scope)
+        self._held: Node = self._root
+        self._growing: Node | None = None
+        self._copied_notes: dict[int, Note] = {}
+        tree.budget.hold(self._root)
+
+    @property
+    def end(self) -> Node:
+        return self._held
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        """Move on as far as the tree has `tokens`, which begin with those matched so far."""
+        full = self.length // PAGE_SIZE
+        path, length = descend(self._node_before(full), tokens, full * PAGE_SIZE)
+        if length > self.length:
+            for node in path:
+                node.hits += node is not self._held
+            self.path[full:] = path
+            self.pages[full:] = array("i", [node.page for node in path])
+            self.length = length
+            self._hold_end()
+
+    def claim(self, tokens: Sequence[int]) -> Hashable:
+        """Equal for two leases exactly when they would write the same next token."""
+        full = self.length // PAGE_SIZE
+        return self._node_before(full), tuple(tokens[full * PAGE_SIZE : self.length + 1])
+
+    def pages_needed(self, end: int) -> int:
+        """How many pages `reserve(end)` would take from what is available."""
+        if end <= self.length:
+            return 0
+        # A fork copies the last page, and frees the original if no one else holds it.
+        costly_fork = self._must_fork() and self._held.holds > 1
+        return pages_for(end) - len(self.path) + costly_fork
+
+    def reserve(self, end: int) -> bool:
+        """Get pages to write the positions from `length` to `end`, or change nothing."""
+        if end <= self.length:
+            return True
+        if self.pages_needed(end) * self.tree.page_bytes > self.tree.budget.available:
+            return False
+        if self._must_fork():
+            source = self.path.pop()
+            used = self.length % PAGE_SIZE
+            self._copied_notes = {slot: note for slot, note in source.notes.items() if slot < used}
+            self._hold_end()
+            # This may evict the source. Its page stays as it is until the step, and copies
+            # happen in the order that they were asked for.
+            self.pages[-1] = self.tree.take_page()
+            self.copy = source.page, self.pages[-1]
+        elif self.length % PAGE_SIZE:
+            self._growing = self._held
+            self._growing.growing = True
+        while len(self.pages) < pages_for(end):
+            self.pages.append(self.tree.take_page())
+        return True
+
+    def commit(self, tokens: Sequence[int], end: int) -> None:
+        """Make the lease end at `end`: publish what was written up to there, and free the rest."""
+        if end > self.length:
+            for index in range(self.length // PAGE_SIZE, pages_for(end)):
+                first = index * PAGE_SIZE
+                self._publish(index, tuple(tokens[first : min(first + PAGE_SIZE, end)]))
+        self._end_reservation()
+        if end < len(self.path) * PAGE_SIZE:
+            del self.path[pages_for(end) :], self.pages[pages_for(end) :]
+            self._hold_end()
+        self.length = min(end, len(self.path) * PAGE_SIZE)
+        if self.length < end:  # A fork that came to nothing: go back to the original.
+            self.follow(tokens[:end])
+
+    def note(self, position: int) -> Note | None:
+        if position >= self.length:
+            return None
+        return self.path[position // PAGE_SIZE].notes.get(position % PAGE_SIZE)
+
+    def set_note(self, position: int, note: Note) -> None:
+        self.path[position // PAGE_SIZE].notes[position % PAGE_SIZE] = note
+
+    def close(self) -> None:
+        self._end_reservation()
+        self.tree.budget.release(self._held)
+
+    def _publish(self, index: int, tokens: Tokens) -> None:
+        parent, appended = self._node_before(index), index < len(self.path)
+        node = parent.children.get(tokens)
+        if node is not None:  # A twin: claims miss it if a draft meets a page that was evicted.
+            if not appended:
+                self.tree.return_page(self.pages[index])
+            self.pages[index] = node.page
+        elif appended:
+            node = self.path[index]
+            parent.disown(node)
+            node.tokens = tokens
+            parent.adopt(node)
+        else:
+            node = self.tree.add(parent, tokens, self.pages[index])
+            node.notes = self._copied_notes
+        self._copied_notes = {}
+        self.path[index:] = [node]
+        self._hold_end()
+
+    def _end_reservation(self) -> None:
+        while len(self.pages) > len(self.path):
+            self.tree.return_page(self.pages.pop())
+        if self._growing is not None:
+            self._growing.growing = False
+        self._growing = self.copy = None
+        self._copied_notes = {}
+
+    def _must_fork(self) -> bool:
+        used = self.length % PAGE_SIZE
+        return used > 0 and (len(self._held.tokens) > used or self._held.growing)
+
+    def _node_before(self, page_index: int) -> Node:
+        return self.path[page_index - 1] if page_index else self._root
+
+    def _hold_end(self) -> None:
+        end = self._node_before(len(self.path))
+        if end is not self._held:
+            self.tree.budget.hold(end)
+            self.tree.budget.release(self._held)
+            self._held = end

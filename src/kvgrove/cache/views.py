@@ -1,0 +1,113 @@
+"""Copies of what the tree holds, for people. Nothing here changes it."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import count, groupby
+
+from kvgrove.batch import PAGE_SIZE
+from kvgrove.cache.node import Node, Tokens, shared_length
+from kvgrove.cache.tree import Tree, continuation
+
+_CONTINUATIONS = 8
+_CONTINUATION_TOKENS = 24
+
+
+@dataclass
+class Probe:
+    cached: int  # Leading tokens that are in memory.
+    continuations: list[Tokens]  # Cached runs that follow them, most recently used first.
+    evicted: bool  # The part after them was cached not long ago.
+    stored: int = 0  # Leading tokens that a tier holds.
+
+
+@dataclass
+class Branch:
+    """A run of tokens with no fork in it. `hits`, `pinned` and `in_use` are those of its end."""
+
+    tokens: Tokens
+    hits: int
+    pinned: bool
+    in_use: bool
+    bytes: int
+    children: list["Branch"] = field(default_factory=list)
+    omitted: int = 0  # Children that are left out.
+
+
+def probe(tree: Tree, tokens: Sequence[int], scope: Hashable) -> Probe:
+    path, cached = tree.match(tokens, scope)
+    full, slot = divmod(cached, PAGE_SIZE)
+    parent = path[full - 1] if full else tree.roots.get(scope)
+    page = tuple(tokens[full * PAGE_SIZE : (full + 1) * PAGE_SIZE])
+    if parent is None:
+        return Probe(0, [], tree.was_evicted(hash((hash(scope), ())), page, 0))
+    followers = parent.children_after(page[:slot], 256)[:_CONTINUATIONS]
+    runs = [tuple(continuation(node, slot, _CONTINUATION_TOKENS)) for node in followers]
+    return Probe(cached, runs, tree.was_evicted(parent.place_below, page, slot))
+
+
+def snapshot(tree: Tree, scope: Hashable, limit: int) -> list[Branch]:
+    """The tree split at tokens, not pages. Pinned and much used branches come first."""
+    top = Branch((), 0, False, False, 0)
+    queue: list[tuple[tuple[bool, int, int, int], int, Branch, _Bundle]] = []
+    order = count()
+
+    def offer(parent: Branch, bundles: list[_Bundle]) -> None:
+        parent.omitted = len(bundles)
+        for bundle in bundles:
+            heappush(queue, (bundle.rank(), next(order), parent, bundle))
+
+    if scope in tree.roots:
+        offer(top, _Bundle.below(tree.roots[scope]))
+    for _ in range(limit):
+        if not queue:
+            break
+        *_, parent, bundle = heappop(queue)
+        branch, forks = bundle.follow(tree.page_bytes)
+        parent.children.append(branch)
+        parent.omitted -= 1
+        offer(branch, forks)
+    return top.children
+
+
+@dataclass
+class _Bundle:
+    """Sibling pages, in sorted order, that agree up to and including the token at `slot`."""
+
+    nodes: list[Node]
+    slot: int
+
+    @staticmethod
+    def below(parent: Node) -> list["_Bundle"]:
+        return _Bundle.split([parent.children[key] for key in parent.order], 0)
+
+    @staticmethod
+    def split(nodes: list[Node], slot: int) -> list["_Bundle"]:
+        longer = (node for node in nodes if len(node.tokens) > slot)
+        return [_Bundle(list(same), slot) for _, same in groupby(longer, lambda n: n.tokens[slot])]
+
+    def rank(self) -> tuple[bool, int, int, int]:
+        return (
+            not any(node.holds for node in self.nodes),
+            -sum(node.hits for node in self.nodes),
+            -len(self.nodes),
+            -max(node.used_at for node in self.nodes),
+        )
+
+    def follow(self, page_bytes: int) -> tuple[Branch, list["_Bundle"]]:
+        """The run up to the next fork or the end of a pin, and the bundles that come after it."""
+        tokens: list[int] = []
+        pages, bundle = 0, self
+        while True:
+            nodes = bundle.nodes
+            end = shared_length(nodes[0].tokens, nodes[-1].tokens)
+            tokens += nodes[0].tokens[bundle.slot : end]
+            pages += len(nodes[0].tokens) == end
+            forks = self.below(nodes[0]) if end == PAGE_SIZE else self.split(nodes, end)
+            pinned = any(node.pins for node in nodes)
+            if len(forks) != 1 or pinned != any(node.pins for node in forks[0].nodes):
+                break
+            bundle = forks[0]
+        hits = sum(node.hits for node in nodes)
+        in_use = any(node.holds > node.pins for node in nodes)
+        return Branch(tuple(tokens), hits, pinned, in_use, pages * page_bytes), forks

@@ -1,0 +1,66 @@
+"""GPT-2."""
+
+import math
+from collections.abc import Container, Mapping
+from typing import Any
+
+from kvgrove.errors import InvalidRequest
+from kvgrove.models import ops
+from kvgrove.models.ops import LOGITS, RESIDUAL, Matrix, Op, Vector
+from kvgrove.models.settings import Settings
+
+
+def build(
+    config: Settings, tensors: Container[str], rope_scaling: Mapping[str, Any] | None
+) -> ops.Model:
+    if rope_scaling is not None:
+        raise InvalidRequest("rope_scaling does not apply: GPT-2 has a learned table of positions.")
+    hidden, heads = config.size("n_embd", 768), config.size("n_head", 12, most=1024)
+    inner = config.size("n_inner", 4 * hidden)
+    vocab, positions = config.size("vocab_size", 50257, 2**24), config.size("n_positions", 1024)
+    epsilon = config.number("layer_norm_epsilon", 1e-5)
+    activation = config.activation("activation_function", "gelu_new")
+    if hidden % heads:
+        raise config.wrong("n_head", f"a divisor of n_embd, {hidden}")
+    scale = 1 / math.sqrt(hidden // heads) if config.flag("scale_attn_weights", True) else 1
+    scale_by_layer = config.flag("scale_attn_by_inverse_layer_idx", False)
+    root = "" if "wte.weight" in tensors else "transformer."
+
+    def norm(name: str) -> Op:
+        scale, bias = Vector(f"{name}.weight", hidden), Vector(f"{name}.bias", hidden)
+        return ops.Norm(RESIDUAL, "normed", scale, epsilon, bias, centered=True)
+
+    def linear(source: str, output: str, name: str, depth: int, width: int) -> Op:
+        matrix = Matrix(((f"{name}.weight", width),), depth, transposed=True)
+        biases = (Vector(f"{name}.bias", width),)
+        return ops.Product(
+            source, output, matrix, biases, activation if output == "inner" else "none"
+        )
+
+    def layer(index: int) -> tuple[Op, ...]:
+        name = f"{root}h.{index}"
+        return (
+            norm(f"{name}.ln_1"),
+            linear("normed", "qkv", f"{name}.attn.c_attn", hidden, 3 * hidden),
+            ops.Attend("qkv", "attended", heads, scale / (index + 1 if scale_by_layer else 1)),
+            linear("attended", RESIDUAL, f"{name}.attn.c_proj", hidden, hidden),
+            norm(f"{name}.ln_2"),
+            linear("normed", "inner", f"{name}.mlp.c_fc", hidden, inner),
+            linear("inner", RESIDUAL, f"{name}.mlp.c_proj", inner, hidden),
+        )
+
+    table, head = ops.vocabulary_matrices(
+        f"{root}wte.weight", tensors, config.flag("tie_word_embeddings", True), vocab, hidden
+    )
+    places = Matrix(((f"{root}wpe.weight", positions),), hidden)
+    return ops.Model(
+        opening=(ops.Embed(table), ops.Embed(places, by_position=True)),
+        layers=tuple(layer(index) for index in range(config.size("n_layer", 12, ops.MOST_LAYERS))),
+        closing=(norm(f"{root}ln_f"), ops.Product("normed", LOGITS, head)),
+        vocab_size=vocab,
+        context_size=positions,
+        kv_heads=heads,
+        head_dim=hidden // heads,
+        settings=config.used,
+        rope="none",
+    )

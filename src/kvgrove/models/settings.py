@@ -1,0 +1,76 @@
+"""Reads the fields of a `config.json`, and remembers them for the fingerprint."""
+
+import math
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kvgrove.errors import Error, ModelError
+from kvgrove.models.ops import Activation
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+class Settings:
+    """A missing or null field takes its default. With no default, it is an error."""
+
+    def __init__(
+        self,
+        fields: Mapping[str, Any],
+        source: str = "the model's config.json",
+        error: Callable[[str], Error] = ModelError,
+    ) -> None:
+        self.fields = fields
+        self.used: dict[str, object] = {}
+        self._source = source
+        self._error = error
+
+    def size(self, name: str, default: int | None = None, most: int = 2**20) -> int:
+        value = self._get(name, default)
+        if not _is_number(value) or not 1 <= value <= most or value % 1:
+            raise self.wrong(name, f"a whole number from 1 to {most:,}")
+        self.used[name] = int(value)
+        return int(value)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self._get(name, default)
+        if not _is_number(value) or not 0 < value < 1e30:
+            raise self.wrong(name, "a positive number")
+        self.used[name] = float(value)
+        return float(value)
+
+    def flag(self, name: str, default: bool) -> bool:
+        value = self._get(name, default)
+        if value not in (True, False):
+            raise self.wrong(name, "true or false")
+        self.used[name] = bool(value)
+        return bool(value)
+
+    def activation(self, name: str, default: str) -> Activation:
+        value = self._get(name, default)
+        if not isinstance(value, str) or value not in _ACTIVATIONS:
+            raise self.unsupported(f"the activation {value!r}", ", ".join(_ACTIVATIONS))
+        self.used[name] = _ACTIVATIONS[value]
+        return _ACTIVATIONS[value]
+
+    def wrong(self, name: str, expected: str) -> Error:
+        found = reprlib.repr(self.fields[name]) if name in self.fields else "missing"
+        return self._error(f"In {self._source}, {name} must be {expected}, but is {found}.")
+
+    def unsupported(self, what: str, supported: str) -> Error:
+        return self._error(f"In {self._source}, {what} is unsupported. Supported: {supported}.")
+
+    def _get(self, name: str, default: object) -> Any:
+        value = self.fields.get(name)
+        return default if value is None else value
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return isinstance(value, int) and not isinstance(value, bool)

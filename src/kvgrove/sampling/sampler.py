@@ -1,0 +1,115 @@
+"""Chooses a reply's tokens. A choice depends on the settings, the tokens and the logits alone."""
+
+from array import array
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from blake3 import blake3
+from numpy.typing import NDArray
+
+from kvgrove.batch import Logits
+from kvgrove.errors import InvalidRequest
+
+Draw = Callable[[NDArray[np.float32], float, int, float, float, float], int]
+
+_LARGEST_LOGIT = 1e37  # The difference of two is still a float32.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """They apply in this order."""
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1  # On the tokens of the prompt and the reply.
+    presence_penalty: float = 0  # These two are on the tokens of the reply.
+    frequency_penalty: float = 0
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+
+
+class Sampler:
+    """Draws are counted, not chained: a batch, a draft or a preemption cannot shift them."""
+
+    def __init__(
+        self, settings: Sampling, draw: Draw, prompt: Sequence[int], seed: int, sample: int
+    ) -> None:
+        self._settings = settings
+        self._draw = draw
+        self._key = b""
+        if settings.temperature:
+            tokens = np.array(prompt, "<i4").tobytes()
+            self._key = blake3(f"{seed:x},{sample};".encode() + tokens).digest()
+        self._drawn = 0
+        self._counts: Counter[int] = Counter()
+        self._counting = bool(settings.presence_penalty or settings.frequency_penalty)
+        self._adjusts = bool(
+            self._counting or settings.logit_bias or settings.repetition_penalty != 1
+        )
+        self.see_window(prompt)
+
+    def see_window(self, tokens: Sequence[int]) -> None:
+        """Set the tokens that the repetition penalty applies to."""
+        self._seen = set(tokens) if self._settings.repetition_penalty != 1 else set()
+        self._seen_ids = array("q", self._seen)
+
+    def choose(self, logits: Logits, row: int, allowed: NDArray[np.bool_] | None) -> int:
+        settings = self._settings
+        if allowed is None and not self._adjusts and not settings.temperature:
+            return logits.best[row]
+        values = self._adjust(logits.values[row]) if self._adjusts else logits.values[row]
+        if allowed is not None:
+            values = np.where(allowed, values, np.float32("-inf"))
+        bits = blake3(self._key + self._drawn.to_bytes(8, "little")).digest(8)
+        uniform = (int.from_bytes(bits, "little") >> 11) / 2**53
+        token = self._draw(
+            values, settings.temperature, settings.top_k, settings.top_p, settings.min_p, uniform
+        )
+        if token < 0:
+            raise InvalidRequest("logit_bias bans every token that may come next. Ban fewer.")
+        return token
+
+    def accept(self, token: int) -> None:
+        self._drawn += 1
+        if self._counting:
+            self._counts[token] += 1
+        if self._settings.repetition_penalty != 1 and token not in self._seen:
+            self._seen.add(token)
+            self._seen_ids.append(token)
+
+    def _adjust(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        settings, values = self._settings, logits.copy()
+
+        def put(ids: NDArray[np.int64], changed: NDArray[np.float64]) -> None:
+            values[ids] = np.clip(changed, -_LARGEST_LOGIT, _LARGEST_LOGIT)
+
+        biased = np.fromiter(settings.logit_bias, np.int64)
+        biases = np.fromiter(settings.logit_bias.values(), np.float64)
+        with np.errstate(all="ignore"):
+            put(biased, values[biased] + biases)
+            if self._seen:
+                ids, penalty = np.array(self._seen_ids), settings.repetition_penalty
+                seen = values[ids].astype(np.float64)
+                put(ids, np.where(seen > 0, seen / penalty, seen * penalty))
+            if self._counts:
+                ids = np.fromiter(self._counts, np.int64)
+                counts = np.fromiter(self._counts.values(), np.float64)
+                put(
+                    ids,
+                    values[ids] - counts * settings.frequency_penalty - settings.presence_penalty,
+                )
+        values[biased[biases == -np.inf]] = -np.inf
+        return values
+
+
+def top_logprobs(logits: Logits, row: int, count: int) -> dict[int, float]:
+    """The likeliest first, and of equals the lowest id."""
+    if count <= 1:
+        return {best: logits.logprob(row, best) for best in logits.best[row : row + count]}
+    values = logits.values[row]
+    ids = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    ids = ids[np.argsort(-values[ids], kind="stable")[:count]]
+    return dict(zip(ids.tolist(), logits.logprobs(row, ids).tolist(), strict=True))

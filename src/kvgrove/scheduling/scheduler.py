@@ -1,0 +1,234 @@
+"""Admits requests, and shares each step's tokens and the memory among them."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import count
+from typing import Generic, TypeVar
+
+from kvgrove.batch import PAGE_SIZE, Span
+from kvgrove.cache.budget import Budget
+from kvgrove.cache.lease import Lease
+from kvgrove.cache.tree import Tree
+from kvgrove.scheduling.request import Request
+
+R = TypeVar("R", bound=Request)
+
+# Up to about this many rows, a step waits for the weights and not for arithmetic.
+_CHEAP_ROWS = 8
+_MOST_FETCHING = 16
+
+
+@dataclass
+class Plan(Generic[R]):
+    """One step, for one tree. Do the copies first, in their order."""
+
+    parts: list[tuple[R, Span]] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    finished: list[R] = field(default_factory=list)  # The cache had all that they need.
+    too_large: list[R] = field(default_factory=list)  # They cannot fit even alone.
+
+
+@dataclass
+class _Room:
+    """What is left of a step."""
+
+    tokens: int
+    rows: int
+    claims: set[Hashable] = field(default_factory=set)
+
+
+class Scheduler(Generic[R]):
+    """The oldest running request always moves on, so every request ends.
+
+    `ready` is asked just before a request is admitted, and may fetch its state from elsewhere.
+    """
+
+    def __init__(
+        self, budget: Budget, chunk_size: int, max_rows: int, ready: Callable[[R], bool]
+    ) -> None:
+        self.running: list[R] = []  # Oldest first.
+        self.waiting: dict[R, None] = {}
+        self._budget = budget
+        self._chunk_size = chunk_size
+        self._max_rows = max_rows
+        self._ready = ready
+        self._queue: list[tuple[float, list[int], int, R]] = []
+        self._serials = count()
+        self._clock = 0  # In tokens.
+        self._served_at: dict[Tree, int] = {}
+
+    def add(self, request: R) -> None:
+        # A long match goes first, but only past the requests of the last so many tokens. Sorting
+        # equals by their tokens brings shared prefixes together.
+        matched = request.tree.match(request.tokens, request.scope)[1]
+        self._enqueue(request, self._clock - matched)
+
+    def remove(self, request: R) -> None:
+        """End a request wherever it is. Its pages stay cached."""
+        if request.lease is not None:
+            request.lease.close()
+            request.lease = None
+            self.running.remove(request)
+        self.waiting.pop(request, None)
+        if not self.waiting:
+            self._queue.clear()
+
+    def plan(self) -> Plan[R]:
+        """Reserve pages for the next step. Remove the requests that it says have ended."""
+        plan: Plan[R] = Plan()
+        for request in self.running:
+            request.catch_up()
+        self._admit(plan)
+        plan.finished = [request for request in self.running if not request.pending]
+        if plan.finished or plan.too_large:
+            return plan  # What they hold may be needed, so they go first.
+        # Variants take turns.
+        self._served_at = {r.tree: self._served_at.get(r.tree, -1) for r in self.running}
+        for tree in sorted(self._served_at, key=self._served_at.__getitem__):
+            self._fill(plan, [request for request in self.running if request.tree is tree])
+            if plan.parts or plan.too_large:
+                self._served_at[tree] = self._clock
+                break
+        self._clock += sum([len(span.tokens) for _, span in plan.parts])
+        plan.parts.sort(key=lambda part: part[1].pages)
+        return plan
+
+    def _enqueue(self, request: R, rank: float) -> None:
+        self.waiting[request] = None
+        heappush(self._queue, (rank, request.tokens, next(self._serials), request))
+
+    def _admit(self, plan: Plan[R]) -> None:
+        if not self.waiting or len(self.running) >= self._max_rows:
+            return
+        backlog = sum(self._load(request) for request in self.running if not request.held_back)
+        promised = sum(map(_bytes_needed, self.running))
+        fetching = []
+        while self._queue and backlog < self._chunk_size and len(self.running) < self._max_rows:
+            request = self._queue[0][-1]
+            if request not in self.waiting:
+                heappop(self._queue)
+            elif not self._ready(request):
+                fetching.append(heappop(self._queue))
+                if len(fetching) == _MOST_FETCHING:
+                    break
+            elif self._start(request, promised):
+                heappop(self._queue)
+                backlog += self._load(request)
+                promised += _bytes_needed(request)
+            elif self.running and request.tree.can_ever_hold(request.tokens, request.scope):
+                break
+            else:
+                plan.too_large.append(heappop(self._queue)[-1])
+        for entry in fetching:
+            heappush(self._queue, entry)
+
+    def _load(self, request: R) -> float:
+        """A long prompt counts as half a step, which lets short ones in beside it."""
+        return min(request.pending, self._chunk_size / 2)
+
+    def _start(self, request: R, promised: int) -> bool:
+        request.lease = Lease(request.tree, request.scope)
+        request.lease.follow(request.tokens)
+        if promised + _bytes_needed(request) > self._budget.available:
+            request.lease.close()
+            request.lease = None
+            return False
+        del self.waiting[request]
+        self.running.append(request)
+        request.catch_up()
+        return True
+
+    def _fill(self, plan: Plan[R], requests: list[R]) -> None:
+        room = _Room(self._chunk_size, self._max_rows)
+        # Keep room for those further on: a token for each decoder, and some for short prompts.
+        demands = [0 if request.held_back else request.pending for request in requests]
+        decoders = demands.count(1)
+        short = sum(demand for demand in demands if 1 < demand < self._chunk_size)
+        spare = max(_CHEAP_ROWS - decoders, 0) // max(decoders, 1)
+        for request, demand in zip(requests, demands, strict=True):
+            if demand == 1:
+                decoders -= 1
+            elif demand < self._chunk_size:
+                short -= demand
+            if request.lease is None or room.tokens <= 0:
+                continue
+            tokens = max(room.tokens - decoders, 1)
+            if demand >= self._chunk_size:
+                tokens -= min(short, tokens // 2)
+            rows = max(room.rows - decoders, 1) if room.rows else 0
+            self._plan_span(plan, request, room, self._end_of(request, tokens, rows), spare)
+
+    @staticmethod
+    def _end_of(request: R, tokens: int, rows: int) -> int:
+        end = request.start + tokens
+        return min(end, request.next_row + rows) if request.wants_rows else end
+
+    def _plan_span(self, plan: Plan[R], request: R, room: _Room, limit: int, spare: int) -> None:
+        lease, tokens, start = request.lease, request.tokens, request.start
+        assert lease is not None
+        end = min(limit, len(tokens))
+        if end <= start:
+            return
+        claims = _claims(request, lease, end)
+        request.held_back = not room.claims.isdisjoint(claims)
+        if request.held_back:
+            return
+        drafted = self._draft(request, lease, room, limit, spare) if limit > end else None
+        if drafted is not None:
+            tokens, end = drafted, len(drafted)
+        elif not self._reserve(request, lease, end):
+            if request is self.running[0]:
+                plan.too_large.append(request)
+            return
+        if lease.copy is not None:
+            plan.copies.append(lease.copy)
+        wanted = max(end - request.next_row, 0) if request.wants_rows else 0
+        plan.parts.append(
+            (request, Span(tokens[start:end], start, wanted, lease.length, lease.pages))
+        )
+        room.claims.update(claims)
+        if drafted is not None and end > lease.length:
+            room.claims.add(lease.claim(tokens))
+        room.tokens -= end - start
+        room.rows -= wanted
+
+    @staticmethod
+    def _draft(request: R, lease: Lease, room: _Room, limit: int, spare: int) -> list[int] | None:
+        """The tokens with a draft, if there is one and its pages could be reserved."""
+        draft = request.propose(spare)[: limit - len(request.tokens)]
+        if not draft:
+            return None
+        tokens, cached = request.tokens + draft, lease.length
+        if cached == len(request.tokens):
+            lease.follow(tokens)
+        taken = len(tokens) > lease.length and lease.claim(tokens) in room.claims
+        if not taken and lease.reserve(len(tokens)):
+            return tokens
+        lease.commit(tokens, cached)
+        return None
+
+    def _reserve(self, request: R, lease: Lease, end: int) -> bool:
+        """Preempt younger requests, the youngest first, until there is room."""
+        while not lease.reserve(end):
+            youngest = self.running[-1]
+            if youngest is request:
+                return False
+            self.remove(youngest)
+            self._enqueue(youngest, -math.inf)
+        return True
+
+
+def _bytes_needed(request: Request) -> int:
+    assert request.lease is not None
+    return request.lease.pages_needed(len(request.tokens)) * request.tree.page_bytes
+
+
+def _claims(request: Request, lease: Lease, end: int) -> list[Hashable]:
+    """What a span adds to the cache first. Only one request in a step may add the same."""
+    claims = [lease.claim(request.tokens)] if end > lease.length else []
+    scored = request.next_row + 1
+    if request.uses_notes and request.wants_rows and scored < lease.length:
+        claims.append((lease.path[scored // PAGE_SIZE], scored))
+    return claims
