@@ -81,9 +81,6 @@ class Tokenizer:
             raise InvalidRequest(f"The model's tokenizer cannot read this text: {error}") from error
         return [*self.opening, *ids, *self.closing] if add_special_tokens else ids
 
-    def encode_prompt(self, text: str) -> list[int]:
-        return self.encode(text)
-
     def encode_continuation(self, text: str) -> list[int]:
         """Tokenize `text` to follow other tokens: without the space that some put first."""
         for anchor in "\n0!a":
