@@ -69,13 +69,11 @@ struct BoundWorkers {
 struct BoundMatrix {
   BoundMatrix(Array<const uint8_t> packed, WeightType type, int depth, int columns)
       : bytes(packed) {
-    require(depth > 0 && depth % 2 == 0 && depth <= 1 << 20 && columns > 0 && columns <= 1 << 26,
-            "a matrix's shape is out of range");
-    const int panels = divide_up(columns, kPanelWidth);
-    const size_t item = type == WeightType::kF32 ? 4 : 2;
-    require(bytes.size() == item * panels * depth * kPanelWidth, "a matrix has the wrong size");
-    require(reinterpret_cast<uintptr_t>(bytes.data()) % item == 0, "a matrix is not aligned");
-    weights = {{bytes.data(), type, panels, depth}, columns};
+    weights = describe_weights(bytes.data(), type, depth, columns);
+    require(bytes.size() == size_t{1} * weights.matrix.panels * weights.matrix.panel_bytes,
+            "a matrix has the wrong size");
+    require(reinterpret_cast<uintptr_t>(bytes.data()) % sizeof(float) == 0,
+            "a matrix is not aligned");
   }
   Array<const uint8_t> bytes;
   Weights weights;
@@ -124,30 +122,36 @@ void bind_program(nb::module_& module) {
            })
       .def(
           "embed",
-          [](Program& self, const BoundMatrix& table, int output, bool by_position) {
-            self.add(EmbedOp{table.weights, output, by_position});
+          [](Program& self, const BoundMatrix& table, int output, bool by_position, float scale) {
+            self.add(EmbedOp{table.weights, output, by_position, scale});
           },
-          nb::keep_alive<1, 2>())
+          "table"_a, "output"_a, "by_position"_a, "scale"_a = 1.0f, nb::keep_alive<1, 2>())
       .def(
           "norm",
           [](Program& self, int input, int output, Vector scale, std::optional<Vector> bias,
-             float epsilon, bool centered) {
-            self.add(NormOp{input, output, copy<float>(scale), copy(bias), epsilon, centered});
+             float epsilon, bool centered, int first, int groups, bool accumulate) {
+            self.add(NormOp{input, output, copy<float>(scale), copy(bias), epsilon, centered, first,
+                            groups, accumulate});
           },
-          "input"_a, "output"_a, "scale"_a, "bias"_a.none(), "epsilon"_a, "centered"_a)
+          "input"_a, "output"_a, "scale"_a, "bias"_a.none(), "epsilon"_a, "centered"_a,
+          "first"_a = 0, "groups"_a = 1, "accumulate"_a = false)
       .def(
           "product",
           [](Program& self, const BoundMatrix& matrix, int input, int output,
-             std::optional<Vector> bias, Activation activation, bool gated, bool accumulate) {
+             std::optional<Vector> bias, Activation activation, bool gated, bool accumulate,
+             float scale, int addend, int first) {
             self.add(ProductOp{matrix.weights, input, output, copy(bias), activation, gated,
-                               accumulate});
+                               accumulate, scale, addend, first});
           },
           "matrix"_a, "input"_a, "output"_a, "bias"_a.none(), "activation"_a, "gated"_a,
-          "accumulate"_a, nb::keep_alive<1, 2>())
-      .def("angles",
-           [](Program& self, int output, Vector frequencies) {
-             self.add(AnglesOp{output, copy<float>(frequencies)});
-           })
+          "accumulate"_a, "scale"_a = 1.0f, "addend"_a = kNoBuffer, "first"_a = 0,
+          nb::keep_alive<1, 2>())
+      .def(
+          "angles",
+          [](Program& self, int output, Vector frequencies, float scale) {
+            self.add(AnglesOp{output, copy<float>(frequencies), scale});
+          },
+          "output"_a, "frequencies"_a, "scale"_a = 1.0f)
       .def("attend",
            [](Program& self, int input, int output, int angles, int layer, int heads, int window,
               float scale, int narrow) {
@@ -192,7 +196,15 @@ NB_MODULE(_core, module) {
   nb::enum_<WeightType>(module, "WeightType")
       .value("f32", WeightType::kF32)
       .value("f16", WeightType::kF16)
-      .value("bf16", WeightType::kBf16);
+      .value("bf16", WeightType::kBf16)
+      .value("q8_0", WeightType::kQ8_0)
+      .value("q4_0", WeightType::kQ4_0)
+      .value("q4_1", WeightType::kQ4_1)
+      .value("q5_0", WeightType::kQ5_0)
+      .value("q5_1", WeightType::kQ5_1)
+      .value("q4_k", WeightType::kQ4_K)
+      .value("q5_k", WeightType::kQ5_K)
+      .value("q6_k", WeightType::kQ6_K);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)

@@ -15,10 +15,16 @@ struct Weights {
   int columns;
 };
 
+constexpr bool is_quantized(WeightType type) { return type >= WeightType::kQ8_0; }
+
+// Checks the shape. `data` must have room for matrix.panels * matrix.panel_bytes.
+Weights describe_weights(const void* data, WeightType type, int depth, int columns);
+
 struct EmbedOp {
   Weights table;
   int output;
   bool by_position;  // Adds the position's entry, where the token's replaces the row.
+  float scale = 1;
 };
 
 struct NormOp {
@@ -26,6 +32,10 @@ struct NormOp {
   std::vector<float> scale, bias;
   float epsilon;
   bool centered;
+  // It norms `groups` runs of the scale's length, from the column `first` on.
+  int first = 0, groups = 1;
+  bool accumulate = false;
+  int size = 0;  // Of the scale before it was padded. The program sets it.
 };
 
 struct ProductOp {
@@ -34,11 +44,15 @@ struct ProductOp {
   std::vector<float> bias;
   Activation activation;
   bool gated, accumulate;
+  float scale = 1;
+  int addend = kNoBuffer;  // Added before the activation, in the order of the packed columns.
+  int first = 0;           // The column of the output and the addend where this matrix starts.
 };
 
 struct AnglesOp {
   int output;
   std::vector<float> frequencies;
+  float scale = 1;
 };
 
 struct AttendOp {

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kVocab = 70, kLogitsStride = 96, kHidden = 38, kInner = 24, kHeads = 3, kHeadDim = 34;
 constexpr KvShape kKv{2, 1, kHeadDim};
-enum Buffer { kResidual, kNormed, kQkv, kMixed, kGated, kAngles };
+enum Buffer { kResidual, kNormed, kQkv, kMixed, kGated, kAngles, kWide, kNarrow };
 
 class MadeUpWeights {
  public:
@@ -41,7 +41,17 @@ class MadeUpWeights {
         std::memcpy(reinterpret_cast<char*>(data) + i * sizeof half, &half, sizeof half);
       }
     }
-    return {{data, type, panels, depth}, columns};
+    return describe_weights(data, type, depth, columns);
+  }
+
+  // Any bytes are valid codes. Every second byte is small, which keeps each f16 scale below 0.002.
+  Weights quantized(WeightType type, int columns) {
+    Weights weights = describe_weights(nullptr, type, kNestSize, columns);
+    const size_t size = weights.matrix.panels * weights.matrix.panel_bytes;
+    auto* data = reinterpret_cast<uint8_t*>(storage_.emplace_back().reserve(size / sizeof(float)));
+    for (size_t i = 0; i < size; ++i) data[i] = (next() >> 16) & (i % 2 ? 0x97 : 0xff);
+    weights.matrix.data = data;
+    return weights;
   }
 
  private:
@@ -69,6 +79,16 @@ void build(Program& program, MadeUpWeights& made) {
             last ? Activation::kSilu : Activation::kGeluTanh, true);
     product(WeightType::kF32, kInner, kHidden, kGated, kResidual);
   }
+  product(WeightType::kF32, kHidden, kNestSize, kResidual, kWide);
+  for (WeightType type :
+       {WeightType::kQ8_0, WeightType::kQ4_0, WeightType::kQ4_1, WeightType::kQ5_0,
+        WeightType::kQ5_1, WeightType::kQ4_K, WeightType::kQ5_K, WeightType::kQ6_K}) {
+    // Each is normed, so that a fault shows whatever the size of the type's numbers.
+    program.add(ProductOp{
+        made.quantized(type, kPanelWidth), kWide, kNarrow, {}, Activation::kNone, false, false});
+    program.add(NormOp{kNarrow, kNarrow, made.floats(kPanelWidth / 2), {}, 1e-9f, false, 0, 2});
+    product(WeightType::kF32, kPanelWidth, kHidden, kNarrow, kResidual);
+  }
   product(WeightType::kBf16, kHidden, kVocab, kResidual, kNoBuffer);
 }
 
@@ -79,7 +99,9 @@ std::vector<float> probe(const Kernels& kernels, ProbeSize size) {
           "a probe's size is out of range");
   MadeUpWeights made;
   Program program(kernels,
-                  {kHidden, kHidden, (kHeads + 2) * kHeadDim, kHeads * kHeadDim, kInner, 16}, kKv);
+                  {kHidden, kHidden, (kHeads + 2) * kHeadDim, kHeads * kHeadDim, kInner, 16,
+                   kNestSize, kPanelWidth},
+                  kKv);
   build(program, made);
   Workers workers(size.threads);
   const int shared_pages = divide_up(size.tokens, kPageSize);

@@ -9,6 +9,7 @@ namespace kvgrove {
 namespace {
 
 constexpr int kMaxWidth = 1 << 20, kMaxRows = 1 << 20, kMaxHeads = 1024;
+constexpr int kMaxNormWidth = kMaxBlockRows * kMaxBlockPanels * kPanelWidth;  // A thread's scratch.
 
 void pad_to_panels(std::vector<float>& values) {
   values.resize(divide_up<size_t>(values.size(), kPanelWidth) * kPanelWidth);
@@ -19,6 +20,20 @@ bool has_depth(const Weights& weights, int width) {
 }
 
 }  // namespace
+
+Weights describe_weights(const void* data, WeightType type, int depth, int columns) {
+  // For each type, in order: a run of values in one column, and its bytes.
+  constexpr struct {
+    int values, bytes;
+  } kRuns[] = {{2, 8},   {2, 4},   {2, 4},     {32, 34},   {32, 18},  {32, 20},
+               {32, 22}, {32, 24}, {256, 148}, {256, 180}, {256, 210}};
+  const auto run = kRuns[static_cast<int>(type)];
+  require(depth > 0 && depth % run.values == 0 && depth <= kMaxWidth && columns > 0 &&
+              columns <= 1 << 26,
+          "a matrix's shape is out of range");
+  const ptrdiff_t panel_bytes = ptrdiff_t{depth / run.values} * run.bytes * kPanelWidth;
+  return {{data, type, divide_up(columns, kPanelWidth), depth, panel_bytes}, columns};
+}
 
 Program::Program(const Kernels& kernels, std::vector<int> widths, KvShape kv)
     : kernels_(kernels), widths_(std::move(widths)), kv_(kv), buffers_(widths_.size()) {
@@ -48,10 +63,14 @@ void Program::check(EmbedOp& op) {
 }
 
 void Program::check(NormOp& op) {
-  const size_t size = width(op.input);
-  require(width(op.output) == width(op.input) && op.scale.size() == size &&
-              (op.bias.empty() || op.bias.size() == size),
+  const int64_t size = op.scale.size(), end = op.first + size * op.groups;
+  require(width(op.output) == width(op.input) && size > 0 && size <= kMaxNormWidth &&
+              op.first >= 0 && op.groups > 0 && end <= width(op.input) &&
+              (op.bias.empty() || op.bias.size() == op.scale.size()),
           "a norm does not fit its buffers");
+  require(op.input == op.output || end - op.first == width(op.input),
+          "a norm of some columns must work in place");
+  op.size = static_cast<int>(size);
   pad_to_panels(op.scale);
   pad_to_panels(op.bias);
 }
@@ -63,11 +82,18 @@ void Program::check(ProductOp& op) {
           "a bias does not fit its matrix");
   pad_to_panels(op.bias);
   const int panels = op.weights.matrix.panels;
+  require(op.first >= 0 && op.first % kPanelWidth == 0 && (op.first == 0 || !op.gated),
+          "a matrix does not start at a panel");
+  const int end = op.first / kPanelWidth + panels;
+  require(op.addend == kNoBuffer ||
+              (op.addend != op.output && end <= divide_up(width(op.addend), kPanelWidth)),
+          "an addend does not fit its matrix");
   if (op.output == kNoBuffer) {
-    require(narrowed_ && !op.gated && !op.accumulate, "logits are a plain product of wanted rows");
+    require(narrowed_ && !op.gated && !op.accumulate && op.first == 0,
+            "logits are a plain product of wanted rows");
     logits_stride_ = panels * kPanelWidth;
   } else {
-    require(panels == divide_up(width(op.output), op.gated ? kPanelWidth / 2 : kPanelWidth),
+    require(end <= divide_up(width(op.output), op.gated ? kPanelWidth / 2 : kPanelWidth),
             "a matrix does not fit its output");
   }
 }

@@ -67,16 +67,30 @@ void Step::for_rows(int rows_per_task, const Body& body) {
 void Step::run(const EmbedOp& op) {
   for_rows(4, [&](int row) {
     const int index = op.by_position ? rows_[row].position : batch_.tokens[row];
-    kernels_.embed(op.table.matrix, index, op.by_position, row_of(op.output, row));
+    kernels_.embed(op.table.matrix, index, op.scale, op.by_position, row_of(op.output, row));
   });
 }
 
 void Step::run(const NormOp& op) {
   const NormWeights weights{op.scale.data(), op.bias.empty() ? nullptr : op.bias.data(), op.epsilon,
                             op.centered};
-  for_rows(16, [&](int row) {
-    kernels_.norm(row_of(op.input, row), program_.widths_[op.input], weights,
-                  row_of(op.output, row));
+  if (op.size == program_.widths_[op.input] && !op.accumulate) {
+    for_rows(16, [&](int row) {
+      kernels_.norm(row_of(op.input, row), op.size, weights, row_of(op.output, row));
+    });
+    return;
+  }
+  const Blocks blocks(row_count(), 8, 1);
+  workers_.run(blocks.count(), [&](int task, float* scratch) {
+    std::fill_n(scratch, op.scale.size(), 0.0f);  // The kernel takes a padded row.
+    for (int row = blocks[task].begin; row < blocks[task].end; ++row) {
+      for (int group = 0, first = op.first; group < op.groups; ++group, first += op.size) {
+        std::copy_n(row_of(op.input, row) + first, op.size, scratch);
+        kernels_.norm(scratch, op.size, weights, scratch);
+        float* out = row_of(op.output, row) + first;
+        for (int i = 0; i < op.size; ++i) out[i] = op.accumulate ? out[i] + scratch[i] : scratch[i];
+      }
+    }
   });
 }
 
@@ -87,8 +101,8 @@ void Step::run(const AnglesOp& op) {
     for (size_t i = 0; i < half; ++i) {
       // The angle is rounded to a float, as it was when the model was trained.
       const Turn turn = turn_by(static_cast<float>(rows_[row].position) * op.frequencies[i]);
-      angles[i] = static_cast<float>(turn.cosine);
-      angles[half + i] = static_cast<float>(turn.sine);
+      angles[i] = static_cast<float>(turn.cosine) * op.scale;
+      angles[half + i] = static_cast<float>(turn.sine) * op.scale;
     }
   });
 }
@@ -99,15 +113,28 @@ void Step::run(const ProductOp& op) {
   Product product{matrix,
                   row_of(op.input, 0),
                   stride(op.input),
-                  logits ? batch_.logits : row_of(op.output, 0),
+                  logits ? batch_.logits : row_of(op.output, 0) + op.first,
                   logits ? program_.logits_stride_ : stride(op.output),
                   op.bias.empty() ? nullptr : op.bias.data(),
+                  op.addend == kNoBuffer ? nullptr : row_of(op.addend, 0) + op.first,
+                  op.addend == kNoBuffer ? 0 : stride(op.addend),
+                  op.scale,
                   op.activation,
                   op.gated,
                   op.accumulate,
                   matrix.depth};
   int depth_limit = kBlockDepth;
-  if (kernels_.bf16_dots && matrix.type == WeightType::kBf16) {
+  if (is_quantized(matrix.type)) {
+    const size_t floats =
+        rows_.size() * matrix.depth / kBlockSize * sizeof(InputBlock) / sizeof(float);
+    auto* blocks = reinterpret_cast<InputBlock*>(program_.rounded_.reserve(floats));
+    for_rows(8, [&](int row) {
+      kernels_.quantize(row_of(op.input, row), matrix.depth, blocks + row, row_count());
+    });
+    product.input = blocks;
+    product.input_stride = row_count();
+    depth_limit = matrix.depth;
+  } else if (kernels_.bf16_dots && matrix.type == WeightType::kBf16) {
     const ptrdiff_t floats = padded_stride(matrix.depth / 2);
     auto* rounded = reinterpret_cast<uint16_t*>(program_.rounded_.reserve(rows_.size() * floats));
     for_rows(16, [&](int row) {

@@ -18,7 +18,9 @@ std::vector<const Kernels*> supported_targets() {
   found.push_back(&targets::avx512);
 #endif
 #if defined(KVGROVE_HAS_AVX512_BF16)
-  if (__builtin_cpu_supports("avx512bf16")) found.push_back(&targets::avx512_bf16);
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+    found.push_back(&targets::avx512_bf16);
+  }
 #endif
 #if defined(KVGROVE_HAS_NEON)
   found.push_back(&targets::neon);

@@ -1,13 +1,11 @@
 // A block of rows times a few panels of weights, with bias, activation and residual.
 #pragma once
 
+#include "quantized.h"
 #include "tile.h"
 
 namespace kvgrove {
 namespace {
-
-// How far ahead of its reads a single pass over the weights asks for them.
-constexpr int kStreamDistance = 2048;
 
 int count_passes(int rows) {
   int passes = 0;
@@ -19,21 +17,20 @@ int count_passes(int rows) {
 }
 
 void finish_panel(const Product& product, Range rows, int panel, const float* sums) {
-  const int width = product.gated ? kPanelWidth / 2 : kPanelWidth;
-  const float* bias = product.bias ? product.bias + panel * kPanelWidth : nullptr;
-  const Activation activation = product.activation;
-  const bool gated = product.gated, accumulate = product.accumulate;
-  const ptrdiff_t stride = product.output_stride;
-  float* const output = product.output + panel * width;
+  const Product p = product;  // A copy, which the stores below cannot alias.
+  const int width = p.gated ? kPanelWidth / 2 : kPanelWidth, first = panel * kPanelWidth;
   for (int row = rows.begin; row < rows.end; ++row, sums += kPanelWidth) {
-    const auto biased = [&](int i) {
-      return bias ? load(sums + i) + load(bias + i) : load(sums + i);
+    const auto total = [&](int i) {
+      Vec value = load(sums + i);
+      if (p.bias) value += load(p.bias + first + i);
+      return p.addend ? value + load(p.addend + row * p.addend_stride + first + i) : value;
     };
-    float* out = output + row * stride;
+    float* out = p.output + row * p.output_stride + panel * width;
     for (int i = 0; i < width; i += kLanes) {
-      Vec value = activate(activation, biased(i));
-      if (gated) value *= biased(i + width);
-      store(out + i, accumulate ? load(out + i) + value : value);
+      Vec value = activate(p.activation, total(i));
+      if (p.gated) value *= total(i + width);
+      value *= p.scale;
+      store(out + i, p.accumulate ? load(out + i) + value : value);
     }
   }
 }
@@ -79,6 +76,13 @@ void multiply(const Product& product, Range rows, Range panels, float* scratch) 
     multiply_as<F32Format>(product, rows, panels, scratch);
   } else if (product.matrix.type == WeightType::kF16) {
     multiply_as<F16Format>(product, rows, panels, scratch);
+  } else if (product.matrix.type != WeightType::kBf16) {
+    for (int panel = panels.begin; panel < panels.end; ++panel) {
+      with_form(product.matrix.type, [&](auto form) {
+        multiply_quantized<decltype(form)>(product, rows, panel, scratch);
+      });
+      finish_panel(product, rows, panel, scratch);
+    }
   } else if constexpr (kBf16Dots) {
     multiply_as<Bf16PairFormat>(product, rows, panels, scratch);
   } else {

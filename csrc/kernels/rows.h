@@ -6,28 +6,6 @@
 namespace kvgrove {
 namespace {
 
-// Reads a column of packed weights, so a tied embedding needs no second copy.
-void embed(const Matrix& table, int index, bool accumulate, float* row) {
-  const ptrdiff_t panel = ptrdiff_t{index / kPanelWidth} * table.depth * kPanelWidth;
-  const int column = index % kPanelWidth;
-  const auto* halves = static_cast<const uint16_t*>(table.data);
-  for (int k = 0; k < table.depth; ++k) {
-    const ptrdiff_t at = panel + ptrdiff_t{k} * kPanelWidth + column;
-    float value;
-    if (table.type == WeightType::kF32) {
-      value = static_cast<const float*>(table.data)[at];
-    } else if (table.type == WeightType::kF16) {
-      const uint16_t lanes[kLanes] = {halves[at]};
-      value = load_f16(lanes)[0];
-    } else {
-      value = low_bf16(splat_bits(halves[at + column - k % 2 * (kPanelWidth - 1)]))[0];
-    }
-    row[k] = accumulate ? row[k] + value : value;
-  }
-  // Products add to the padding too, so one step's NaN would stay there for all later ones.
-  for (int k = table.depth; k % kPanelWidth; ++k) row[k] = 0;
-}
-
 void norm(const float* input, int width, const NormWeights& weights, float* output) {
   const int padded = round_up(width, kSumWidth);
   if (weights.centered) {

@@ -1,5 +1,6 @@
 // Compiled once for each target, which KVGROVE_TARGET names.
 #include "attention.h"
+#include "embedding.h"
 #include "product.h"
 #include "rows.h"
 
@@ -15,6 +16,7 @@ const Kernels KVGROVE_TARGET = {
     embed,
     norm,
     round_to_bf16,
+    quantize,
     multiply,
     store_row,
     attend,

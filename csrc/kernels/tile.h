@@ -142,7 +142,7 @@ constexpr int next_tile_rows(int rows_left) {
   return (rows_left + tile_count(rows_left) - 1) / tile_count(rows_left);
 }
 
-// Memory to ask for while a tile computes. An integer, as it may run past the end of an array.
+// Memory to ask for while a tile computes.
 struct Lookahead {
   uintptr_t address;
   uintptr_t step;  // Bytes for each pair of k.
@@ -150,9 +150,7 @@ struct Lookahead {
   template <int kLines>
   KVGROVE_INLINE void fetch() {
     KVGROVE_UNROLL
-    for (int line = 0; line < kLines; ++line) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + line * 64), 0, 2);
-    }
+    for (int line = 0; line < kLines; ++line) prefetch(address + line * 64);
     address += step;
   }
 };

@@ -34,6 +34,8 @@ constexpr bool kBf16Dots = false;
 
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
 
 template <class T = Vec>
@@ -46,6 +48,14 @@ KVGROVE_INLINE T load(const void* from) {
 template <class T>
 KVGROVE_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
+}
+
+// How far ahead of its reads a single pass over weights asks for them.
+constexpr int kStreamDistance = 2048;
+
+// It takes an integer, as the address may be past the end of an array.
+KVGROVE_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
 template <class T>
@@ -61,6 +71,13 @@ KVGROVE_INLINE T greater(T a, T b) {
 
 KVGROVE_INLINE Vec splat(float value) { return value - Vec{}; }
 KVGROVE_INLINE Bits splat_bits(uint32_t value) { return value + Bits{}; }
+KVGROVE_INLINE Bits splat_word(const void* from) {
+#if defined(KVGROVE_AVX2)  // Some CPUs do only this form with no help from a vector unit.
+  return (Bits)_mm256_broadcast_ss(static_cast<const float*>(from));
+#else
+  return splat_bits(load<uint32_t>(from));
+#endif
+}
 KVGROVE_INLINE Vec low_bf16(Bits pairs) { return (Vec)(pairs << 16); }
 KVGROVE_INLINE Vec high_bf16(Bits pairs) { return (Vec)(pairs & 0xffff0000u); }
 
@@ -77,13 +94,13 @@ KVGROVE_INLINE Vec fused(Vec a, Vec b, Vec sum) {
 #endif
 }
 
-KVGROVE_INLINE Vec load_f16(const uint16_t* from) {
+KVGROVE_INLINE Vec load_f16(const void* from) {
 #if defined(KVGROVE_AVX512)
   return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
 #elif defined(KVGROVE_AVX2)
   return _mm256_cvtph_ps(load<__m128i>(from));
 #elif defined(KVGROVE_NEON)
-  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+  return vcvt_f32_f16(vreinterpret_f16_u16(load<uint16x4_t>(from)));
 #else
   const Bits half = __builtin_convertvector(load<Halves>(from), Bits);
   const Bits size = (half & 0x7fffu) << 13;
@@ -99,6 +116,58 @@ KVGROVE_INLINE Vec fused_pairs(Bits a, Bits b, Vec sum) {
 #else
   return fused(low_bf16(a), low_bf16(b), fused(high_bf16(a), high_bf16(b), sum));
 #endif
+}
+
+// Unsigned bytes times signed bytes, neighbours added. The caller keeps the sums in 16 bits.
+KVGROVE_INLINE Shorts byte_products(Bits codes, Bits inputs) {
+#if defined(KVGROVE_AVX512)
+  return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
+#elif defined(KVGROVE_AVX2)
+  return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+#elif defined(KVGROVE_NEON)
+  const int8x16_t a = (int8x16_t)codes, b = (int8x16_t)inputs;  // Codes are below 128.
+  return (Shorts)vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+#else
+  const Shorts low = (Shorts)(inputs << 8) >> 8, high = (Shorts)inputs >> 8;
+  return ((Shorts)codes & 0xff) * low + ((Shorts)codes >> 8) * high;
+#endif
+}
+
+// The sum of each lane's two halves, times `factor`.
+KVGROVE_INLINE Ints add_halves(Shorts pairs, int16_t factor) {
+#if defined(KVGROVE_AVX512)
+  return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(factor));
+#elif defined(KVGROVE_AVX2)
+  return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(factor));
+#elif defined(KVGROVE_NEON)
+  return (Ints)vpaddlq_s16((int16x8_t)pairs) * int32_t{factor};
+#else
+  return (((Ints)((Bits)pairs << 16) >> 16) + ((Ints)pairs >> 16)) * int32_t{factor};
+#endif
+}
+
+template <class Bytes>
+KVGROVE_INLINE Bytes low_bytes(Bits words) {
+#if defined(KVGROVE_AVX2)
+  const __m256i gathered = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0c080400));
+  const __m128i joined =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1));
+  return load<Bytes>(&joined);
+#else
+  return __builtin_convertvector(words, Bytes);
+#endif
+}
+
+KVGROVE_INLINE Vec load_int8(const uint8_t* from) {
+#if defined(KVGROVE_AVX512)
+  const Ints whole = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
+#elif defined(KVGROVE_AVX2)
+  const Ints whole = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  Ints whole;
+  for (int lane = 0; lane < kLanes; ++lane) whole[lane] = static_cast<int8_t>(from[lane]);
+#endif
+  return __builtin_convertvector(whole, Vec);
 }
 
 }  // namespace

@@ -49,7 +49,8 @@ class Logits(NamedTuple):
 
     def logprobs(self, row: int, ids: Sequence[int] | NDArray[np.intp]) -> NDArray[np.float32]:
         found: NDArray[np.float32] = self.values[row].take(ids) - self.top[row]
-        return found - self.log_total[row]
+        found -= self.log_total[row]
+        return found
 
     def logprob(self, row: int, token: int) -> float:
         """The same bits as `logprobs` gives."""

@@ -64,7 +64,7 @@ def byte_size(name: str, value: object) -> int:
             power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
             size = int(Decimal(amount) * (1024 if binary else 1000) ** power)
     elif isinstance(value, numbers.Real) and not isinstance(value, bool) and value < 2**100:
-        size = math.floor(value) if not value < 0 else 0
+        size = 0 if value < 0 else int(float(value))
     if size <= 0:
         raise refuse(name, value, "a positive number of bytes, or a size such as '512MB' or '2GiB'")
     return size

@@ -114,8 +114,8 @@ def _peek(item: Any) -> Any:
 
 
 def _is_ordered(value: Any) -> bool:
-    unordered_or_text = Mapping | Set | str | bytes | bytearray
-    return isinstance(value, Iterable) and not isinstance(value, unordered_or_text)
+    is_text = isinstance(value, str | bytes | bytearray)
+    return isinstance(value, Iterable) and not is_text and not isinstance(value, Mapping | Set)
 
 
 def _is_id(value: Any) -> bool:
