@@ -1,0 +1,44 @@
+"""`kvgrove serve`."""
+
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from kvgrove.cli.options import EngineFlags, engine_flags
+from kvgrove.errors import InvalidRequest
+
+
+@engine_flags(disk_by_default=False)
+def serve(
+    flags: EngineFlags,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")
+    ] = 8000,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY",
+            envvar="KVGROVE_API_KEYS",
+            help="Accept only this key. Repeat it for more: each has its own part of the cache.",
+        ),
+    ] = None,
+    allow_remote: Annotated[
+        bool, typer.Option("--allow-remote", help="Listen beyond this machine without a key.")
+    ] = False,
+    alias: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Also answer to this model name. Repeat it for more."),
+    ] = None,
+) -> None:
+    """Serve OpenAI's API, with a live view of the cache at /."""
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise InvalidRequest(
+            "The server needs the 'server' extra. In kvgrove's folder, run: pip install '.[server]'"
+        )
+    from kvgrove.server import run
+    from kvgrove.server.settings import Settings
+
+    settings = Settings(host, tuple(api_key or ()), allow_remote, tuple(alias or ()))
+    run.serve(flags.load, settings, port, lambda line: typer.echo(line, err=True))

@@ -1,0 +1,1 @@
+"""The HTTP server behind `kvgrove serve`. Needs the `server` extra."""

@@ -1,0 +1,158 @@
+"""The parts of a request that several routes share. A field that is not listed is refused."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+
+from kvgrove.server.settings import MAX_SAMPLES, MAX_STOPS
+from kvgrove.server.wire import Json, unsupported
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TokenKey = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,10}$")]
+Prompts = str | list[int] | list[str] | list[list[int]]
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_the_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class ForModel(Fields):
+    model: str = ""
+
+
+class TextPart(Fields):
+    type: Literal["text"]
+    text: str
+
+
+class FunctionCall(Fields):
+    name: str
+    arguments: str
+
+
+class ToolCall(Fields):
+    id: str
+    type: Literal["function"] = "function"
+    function: FunctionCall
+    index: int = 0  # Clients that join streamed pieces send it back.
+
+    def for_template(self) -> Json:
+        """OpenAI sends arguments as JSON text. Chat templates want them as a value."""
+        try:
+            arguments = json.loads(self.function.arguments or "{}")
+        except (ValueError, RecursionError):
+            arguments = self.function.arguments
+        function = {"name": self.function.name, "arguments": arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+class Message(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] = ""
+    name: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
+    annotations: Annotated[list[Any], Field(max_length=0)] = []  # Clients send our own back.
+
+    def for_template(self) -> Json:
+        parts = self.content
+        message: Json = {
+            "role": template_role(self.role),
+            "content": parts if isinstance(parts, str) else "".join(part.text for part in parts),
+            **self.model_dump(include={"name", "tool_call_id"}, exclude_none=True),
+        }
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        return message
+
+
+Messages = Annotated[list[Message], Field(min_length=1)]
+
+
+class Generating(ForModel):
+    """What OpenAI's three routes have in common."""
+
+    stream: bool = False
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1
+    service_tier: Literal["auto", "default"] = "auto"
+    prompt_cache_retention: Literal["in_memory"] = "in_memory"
+    # Labels and a routing hint: at OpenAI too, they do not change the answer.
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    metadata: dict[str, str] = {}
+
+    def keywords(self) -> Json:
+        """The keywords of `Engine.generate` that these fields stand for."""
+        return {"temperature": self.temperature, "top_p": self.top_p}
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class Sampling(Generating):
+    """What completions and chat completions have in common."""
+
+    n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
+    seed: int | None = None
+    stop: str | Annotated[list[str], Field(max_length=MAX_STOPS)] = []
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = {}
+    stream_options: StreamOptions = StreamOptions()
+    # These are the engine's own, and it checks their values.
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    ignore_eos: bool = False
+    regex: str | None = None
+
+    def keywords(self) -> Json:
+        same_name = {"presence_penalty", "frequency_penalty", "min_p", "repetition_penalty"}
+        same_name |= {"seed", "ignore_eos", "regex"}
+        keywords = super().keywords() | self.model_dump(include=same_name, exclude_none=True)
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        keywords["stop"] = [stop for stop in stops if stop]
+        keywords["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        if self.top_k not in (None, 0, -1):  # Clients of other servers say "off" in both ways.
+            keywords["top_k"] = self.top_k
+        return keywords
+
+
+class NamedSchema(Fields):
+    name: str = ""
+    description: str | None = None
+    value: Annotated[Json | None, Field(alias="schema")] = None
+    strict: bool = True  # The schema is enforced either way.
+
+
+def schema_keywords(kind: str, named: NamedSchema | None, param: str) -> Json:
+    """The keywords of `Engine.generate` for one of OpenAI's formats."""
+    schema = named.value if named else None
+    if (schema is not None) != (kind == "json_schema"):
+        raise unsupported(param, "the type 'json_schema' needs a 'schema', and no other takes one.")
+    if kind == "text":
+        return {}
+    return {"json_schema": {"type": "object"} if schema is None else schema}
+
+
+def template_role(role: str) -> str:
+    return "system" if role == "developer" else role
+
+
+def split_prompts(prompts: Prompts) -> tuple[list[Any], bool]:
+    """The prompts as a list, and whether they came as one."""
+    if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
+        return [prompts], False
+    return list(prompts), True

@@ -1,0 +1,53 @@
+"""Prometheus metrics. They are totals over all tenants and hold no text."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvgrove.api.engine import Engine
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
+
+
+class Metrics(Collector):
+    def __init__(self, engine: Engine, queued: Callable[[], int]) -> None:
+        self._engine, self._queued = engine, queued
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self.requests = Counter(
+            "kvgrove_requests", "HTTP requests.", ["route", "status"], registry=self._registry
+        )
+        self.first_token = Histogram(
+            "kvgrove_time_to_first_token_seconds",
+            "From a request's arrival to the first token of each of its sequences.",
+            buckets=_SECONDS,
+            registry=self._registry,
+        )
+
+    def render(self) -> bytes:
+        """Blocks until the engine's current step ends."""
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        stats, counters = self._engine.stats(), self._engine._core.counters()
+        hits = CounterMetricFamily(
+            "kvgrove_cached_tokens", "Prompt tokens that were not computed.", labels=["tier"]
+        )
+        hits.add_metric(["memory"], counters.memory_hits)
+        hits.add_metric(["disk"], counters.disk_hits)
+        yield hits
+        for name, meaning, total in (
+            ("computed_tokens", "Tokens run through the model.", stats.computed_tokens),
+            ("evicted_tokens", "Tokens dropped from memory to make room.", stats.evicted_tokens),
+        ):
+            yield CounterMetricFamily(f"kvgrove_{name}", meaning, total)
+        for name, meaning, level in (
+            ("memory_used_bytes", "KV state in memory.", stats.memory_used),
+            ("memory_limit_bytes", "Most KV state in memory.", stats.memory_limit),
+            ("queue_sequences", "Places taken in the server's queue.", self._queued()),
+            ("running_sequences", "Sequences in the engine's batch.", counters.running),
+            ("waiting_sequences", "Sequences waiting to join the batch.", counters.waiting),
+        ):
+            yield GaugeMetricFamily(f"kvgrove_{name}", meaning, level)

@@ -1,0 +1,66 @@
+"""Listen, serve, and stop in good order."""
+
+import signal
+import socket
+import warnings
+from collections.abc import Callable
+
+import uvicorn
+
+from kvgrove.api.engine import Engine
+from kvgrove.errors import InvalidRequest
+from kvgrove.server.access import check_settings
+from kvgrove.server.app import create_app
+from kvgrove.server.service import Service
+from kvgrove.server.settings import Settings
+
+
+def serve(
+    load: Callable[[], Engine], settings: Settings, port: int, announce: Callable[[str], None]
+) -> None:
+    """Serve until SIGTERM or SIGINT. Then finish the running requests and flush the disk tier."""
+    check_settings(settings)
+    # A template's warnings quote the prompt, and prompts stay out of the log.
+    warnings.filterwarnings("ignore", module=r"kvgrove\.server\.scoring")
+    # The port is taken first, so that a busy one is reported before a model is downloaded.
+    with listen(settings.host, port) as listener, load() as engine:
+        service = Service(engine, settings)
+        server = build_server(service)
+        # uvicorn raises the signal again once it has drained. By default that would kill the
+        # process before the engine is closed.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, server.handle_exit)
+        announce(f"Serving {service.name} at {url_of(listener)}")
+        server.run([listener])
+
+
+def build_server(service: Service) -> uvicorn.Server:
+    config = uvicorn.Config(
+        create_app(service),
+        log_level="warning",
+        access_log=False,
+        ws="none",
+        proxy_headers=False,
+        timeout_keep_alive=75,  # Longer than clients keep a connection, so they close it first.
+        timeout_graceful_shutdown=service.limits.drain_seconds,
+    )
+    return uvicorn.Server(config)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )[0]
+        # asyncio turns off Nagle's delay only on sockets that name their protocol.
+        with socket.create_server(address, family=family, backlog=2048) as bound:
+            return socket.socket(family, kind, protocol, bound.detach())
+    except (OSError, UnicodeError) as error:
+        raise InvalidRequest(
+            f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port."
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,127 @@
+"""What belongs to one API key: a scope of the cache, its pins and its stored responses.
+
+Used on the event loop only, so nothing here needs a lock.
+"""
+
+import asyncio
+import math
+import secrets
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvgrove.server.wire import Json, Refusal, too_busy
+
+_LEAST_STORED_BYTES = 1024  # What Python needs around even an empty response.
+
+
+@dataclass
+class _Lease:
+    size: int
+    ends_at: float
+    release: Callable[[], None] | None = None  # None while the prompt is being computed.
+    timer: asyncio.TimerHandle | None = None
+
+
+class Pins:
+    """Pins that end by themselves, within a budget of bytes."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self._leases: dict[str, _Lease] = {}
+
+    @property
+    def used(self) -> int:
+        return sum(lease.size for lease in self._leases.values())
+
+    def reserve(self, size: int, seconds: float) -> str:
+        """Take `size` from the budget before any work starts, and return the pin's id."""
+        if size > self.budget:
+            raise Refusal(
+                400,
+                f"This pin needs {size:,} bytes and a tenant may pin {self.budget:,}. "
+                "Pin a shorter prompt, or start the server with more --memory.",
+                param="prompt",
+                code="pin_too_large",
+            )
+        now = asyncio.get_running_loop().time()
+        if self.used + size > self.budget:
+            raise too_busy(
+                f"This pin needs {size:,} bytes, and {self.used:,} of your {self.budget:,} are "
+                "pinned. Delete a pin, or wait until one ends.",
+                "pinned_share_exceeded",
+                max(1, min(lease.ends_at for lease in self._leases.values()) - now),
+            )
+        pin_id = f"pin_{secrets.token_hex(12)}"
+        self._leases[pin_id] = _Lease(size, now + seconds)
+        return pin_id
+
+    def hold(self, pin_id: str, release: Callable[[], None], seconds: float) -> None:
+        loop, lease = asyncio.get_running_loop(), self._leases[pin_id]
+        lease.release, lease.ends_at = release, loop.time() + seconds
+        lease.timer = loop.call_later(seconds, self.end, pin_id)
+
+    def end(self, pin_id: str) -> "asyncio.Future[None]":
+        """Give the bytes back at once. The future is done when the engine has let go too."""
+        lease = self._leases.pop(pin_id, None)
+        if lease is None:
+            raise Refusal(404, f"There is no pin '{pin_id}'. It may have ended.", code="not_found")
+        if lease.timer:
+            lease.timer.cancel()
+        return asyncio.get_running_loop().run_in_executor(None, lease.release or (lambda: None))
+
+
+@dataclass(frozen=True)
+class StoredResponse:
+    body: Json
+    messages: list[Json]  # The conversation up to and with this response, without instructions.
+    size: int
+
+
+class Responses:
+    """The most recently used responses that fit a budget of bytes."""
+
+    def __init__(self, budget: int) -> None:
+        self._room = budget
+        self._stored: OrderedDict[str, StoredResponse] = OrderedDict()
+
+    def put(self, body: Json, messages: list[Json]) -> None:
+        size = _LEAST_STORED_BYTES + len(repr((body, messages)).encode())
+        self._stored[body["id"]] = StoredResponse(body, messages, size)
+        self._room -= size
+        while self._room < 0:
+            self.delete(next(iter(self._stored)))
+
+    def get(self, response_id: str, param: str | None = None) -> StoredResponse:
+        if response_id not in self._stored:
+            raise Refusal(
+                404,
+                f"There is no stored response '{response_id}'. The server keeps the most recent "
+                "ones until it stops. Send the whole conversation as 'input' instead.",
+                param=param,
+                code="previous_response_not_found" if param else "not_found",
+            )
+        self._stored.move_to_end(response_id)
+        return self._stored[response_id]
+
+    def delete(self, response_id: str) -> None:
+        self._room += self.get(response_id).size
+        del self._stored[response_id]
+
+
+@dataclass
+class Tenant:
+    scope: str | None
+    pins: Pins
+    responses: Responses
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+
+    def count(self, prompt_tokens: int, cached_tokens: int) -> None:
+        self.prompt_tokens += prompt_tokens
+        self.cached_tokens += cached_tokens
+
+
+def pinned_size(tokens: int, page_size: int, bytes_per_token: int) -> int:
+    """The most that a pin can hold: whole pages, none shared with another pin."""
+    return math.ceil(tokens / page_size) * page_size * bytes_per_token

@@ -1,0 +1,116 @@
+"""`/v1/responses`, through the official client."""
+
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+
+from tests.support.server import MODEL, STORY, refusal, user
+
+GREEDY = {"model": MODEL, "temperature": 0, "max_output_tokens": 8}
+
+
+class Verdict(pydantic.BaseModel):
+    mood: Literal["good", "bad"]
+
+
+def test_a_response_is_the_librarys_reply(server, engine):
+    turns = [{"role": "system", "content": "be good"}, *user(STORY)]
+    expected = engine.generate(engine.chat(turns), max_tokens=8)
+
+    answer = server.post("/v1/responses", input=STORY, instructions="be good", **GREEDY)
+
+    response = Response.model_validate(answer)
+    assert response.output_text == expected.text
+    assert (response.status, response.incomplete_details.reason) == (
+        "incomplete",
+        "max_output_tokens",
+    )
+    assert (response.usage.input_tokens, response.usage.output_tokens) == (
+        expected.prompt_tokens,
+        8,
+    )
+
+
+def test_a_chained_response_is_the_whole_conversation_and_reuses_it(client):
+    first = client.responses.create(input=STORY, **GREEDY)
+
+    chained = client.responses.create(input="and then?", previous_response_id=first.id, **GREEDY)
+    part = {"type": "input_text", "text": "and then?"}
+    resent = client.responses.create(input=[*user(STORY), *first.output, *user([part])], **GREEDY)
+
+    assert chained.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens - 1
+    assert resent.usage.input_tokens_details.cached_tokens == chained.usage.input_tokens - 1
+    assert (resent.output_text, chained.previous_response_id) == (chained.output_text, first.id)
+
+
+def test_instructions_are_not_carried_over(client):
+    first = client.responses.create(input="a", instructions=STORY * 3, **GREEDY)
+    second = client.responses.create(input="b", previous_response_id=first.id, **GREEDY)
+    assert second.usage.input_tokens < first.usage.input_tokens
+
+
+def test_a_stream_has_openais_events_and_adds_up(client):
+    whole = client.responses.create(input=STORY, **GREEDY)
+
+    events = list(client.responses.create(input=STORY, stream=True, **GREEDY))
+
+    adapter = pydantic.TypeAdapter(ResponseStreamEvent)
+    assert all(adapter.validate_python(event.to_dict()) for event in events)
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert [*dict.fromkeys(event.type.removeprefix("response.") for event in events)] == [
+        *("created", "in_progress", "output_item.added", "content_part.added"),
+        *("output_text.delta", "output_text.done", "content_part.done", "output_item.done"),
+        "incomplete",
+    ]
+    assert "".join(getattr(event, "delta", "") for event in events) == whole.output_text
+    last = events[-1].response
+    assert last.usage.input_tokens_details.cached_tokens == last.usage.input_tokens - 1
+    assert client.responses.retrieve(last.id) == last
+
+
+def test_a_schema_gives_an_object_that_the_client_parses(client):
+    request = {"model": MODEL, "input": STORY, "text_format": Verdict, "temperature": 0}
+    whole = client.responses.parse(**request)
+    with client.responses.stream(**request) as stream:
+        streamed = stream.get_final_response()
+
+    assert whole.status == "completed"
+    assert isinstance(whole.output_parsed, Verdict)
+    assert streamed.output_parsed == whole.output_parsed
+
+
+def test_a_response_that_is_deleted_or_not_stored_is_not_found(client):
+    deleted = client.responses.create(input="a", **GREEDY)
+    client.responses.delete(deleted.id)
+    for response in (deleted, client.responses.create(input="a", store=False, **GREEDY)):
+        with pytest.raises(openai.NotFoundError) as caught:
+            client.responses.create(input="b", previous_response_id=response.id, **GREEDY)
+        assert caught.value.param == "previous_response_id"
+
+
+def test_the_store_drops_the_least_recently_used(new_server):
+    server = new_server(stored_bytes=5000)  # Room for two.
+    first, second = (server.post("/v1/responses", input="a", **GREEDY)["id"] for _ in range(2))
+    server.http.get(f"/v1/responses/{first}")
+
+    third = server.post("/v1/responses", input="a", **GREEDY)["id"]
+
+    found = [server.http.get(f"/v1/responses/{one}").status_code for one in (first, second, third)]
+    assert found == [200, 404, 200]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"background": True}, "background"),
+        ({"truncation": "auto"}, "truncation"),
+        ({"conversation": "c"}, "conversation"),
+        ({"input": user([{"type": "input_file"}])}, "input[0].content[0].type"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(server, fields, param):
+    assert refusal(server.send("/v1/responses", **{"input": "a"} | fields), 400)["param"] == param

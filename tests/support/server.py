@@ -1,0 +1,110 @@
+"""A real server on loopback, in a thread of the test's process, and clients for it."""
+
+import contextlib
+import json
+import socket
+import threading
+from dataclasses import dataclass
+
+import httpx
+import openai
+
+from kvgrove.server.run import build_server, listen, url_of
+from kvgrove.server.service import Service
+from kvgrove.server.settings import Limits, Settings
+from tests.support.checks import wait_until
+
+MODEL = "tiny"
+STORY = "the story of the little tree that could not see the water but did know the way. "
+ENDLESS = {"prompt": "the", "max_tokens": 8000, "ignore_eos": True, "n": 8}
+
+
+@dataclass
+class Served:
+    service: Service
+    url: str
+    http: httpx.Client
+
+    @property
+    def engine(self):
+        return self.service.engine
+
+    def openai(self, key="none"):
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=key,
+            max_retries=0,
+            http_client=self.http,
+        )
+
+    def send(self, path, key=None, **body):
+        return self.http.post(path, json=body, headers=bearer(key))
+
+    def post(self, path, key=None, **body):
+        """The JSON of a request that must succeed."""
+        response = self.send(path, key, **body)
+        assert response.status_code == 200, response.text
+        return json.loads(response.text, parse_constant=_not_json)
+
+    def connect(self):
+        """A bare connection with a small window, for a client that misbehaves."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", httpx.URL(self.url).port))
+        return connection
+
+    def begin(self, path, **body):
+        """Send a request and read nothing. Returns the connection."""
+        payload, connection = json.dumps(body).encode(), self.connect()
+        connection.sendall(request_head(path, len(payload)) + payload)
+        return connection
+
+    def is_idle(self):
+        counters = self.engine._core.counters()
+        return (self.service.queued, counters.running, counters.waiting) == (0, 0, 0)
+
+
+@contextlib.contextmanager
+def serving(engine, *, keys=(), allow_remote=False, **limits):
+    settings = Settings("127.0.0.1", tuple(keys), allow_remote, (MODEL,), Limits(**limits))
+    service = Service(engine, settings)
+    server = build_server(service)
+    with listen(settings.host, 0) as listener:
+        # Connections inherit this, so a reader that stalls fills its buffers soon.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+        url = url_of(listener)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        wait_until(lambda: server.started)
+        try:
+            with httpx.Client(base_url=url, timeout=120, trust_env=False, verify=False) as http:
+                yield Served(service, url, http)
+        finally:
+            server.should_exit = True
+            thread.join(60)
+            assert not thread.is_alive()
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def request_head(path, length):
+    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode()
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def refusal(response, status):
+    """The error of a response that must have this status and OpenAI's shape."""
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error
+
+
+def _not_json(constant):
+    raise AssertionError(f"{constant} is not JSON.")
