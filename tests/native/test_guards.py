@@ -1,0 +1,310 @@
+"""No argument handed straight to the native module can crash it. CI runs these under sanitizers."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvgrove import _core
+from tests.support.checks import assert_same_bits
+
+VOCAB, WIDTH, HEADS, HEAD_DIM, PAGES = 40, 6, 2, 4, 3
+STRIDE = 2 * _core.PANEL_WIDTH  # The vocabulary in whole panels.
+PAGE_ITEMS = 2 * _core.PAGE_SIZE * _core.PANEL_WIDTH
+NONE = _core.NO_BUFFER
+EDGES = [-(2**31), -2, -1, 0, 1, 2, 3, 4, 5, 31, 32, 33, 96, 97, 2**20 + 1, 2**30, 2**31 - 1]
+REFUSED = (TypeError, ValueError)
+
+
+@pytest.fixture(scope="module", params=_core.supported_targets())
+def target(request):
+    return _core.Target(request.param)
+
+
+@pytest.fixture(scope="module")
+def workers():
+    return _core.Workers(2)
+
+
+def matrix(depth, columns):
+    count = -(-columns // _core.PANEL_WIDTH) * _core.PANEL_WIDTH * depth
+    packed = (np.arange(count, dtype=np.float32) % 7 - 3) / 8
+    return _core.Matrix(packed.view(np.uint8), _core.WeightType.f32, depth, columns)
+
+
+def recipe():
+    """The calls that build a valid program, as lists that a test may change."""
+    qkv, mixed, plain = (HEADS + 2) * HEAD_DIM, HEADS * HEAD_DIM, _core.Activation.none
+    return [
+        ["Program", [WIDTH, WIDTH, qkv, mixed, HEAD_DIM], 1, 1, HEAD_DIM],
+        ["embed", matrix(WIDTH, VOCAB), 0, False],
+        ["angles", 4, np.ones(HEAD_DIM // 2, np.float32)],
+        ["norm", 0, 1, np.ones(WIDTH, np.float32), None, 1e-5, False],
+        ["product", matrix(WIDTH, qkv), 1, 2, None, plain, False, False],
+        ["attend", 2, 3, 4, 0, HEADS, 50, 0.5, 0],
+        ["product", matrix(mixed, WIDTH), 3, 0, np.ones(WIDTH, np.float32), plain, False, True],
+        ["product", matrix(WIDTH, VOCAB), 0, NONE, None, plain, False, False],
+    ]
+
+
+def build(target, calls):
+    program = _core.Program(target, *calls[0][1:])
+    for name, *arguments in calls[1:]:
+        getattr(program, name)(*arguments)
+    return program
+
+
+def batch(**changes):
+    """Valid arguments of `run`. A span is (start, count, wanted, write_from, page_count)."""
+    return {
+        "tokens": np.arange(VOCAB, dtype=np.int32),
+        "spans": np.int32([[0, 35, 2, 0, 2], [0, 5, 1, 0, 1]]),
+        "pages": np.int32([2, 0, 1]),
+        "pool": np.zeros(PAGES * PAGE_ITEMS, np.uint16),
+        "logits": np.zeros((3, STRIDE), np.float32),
+        **changes,
+    }
+
+
+def logits_of(program, workers):
+    arguments = batch()
+    program.run(workers, **arguments)
+    assert arguments["logits"].any()
+    return arguments["logits"]
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+def misaligned(array):
+    moved = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    moved[...] = array
+    return moved
+
+
+BAD_BATCHES = {
+    "no tokens": {"tokens": np.int32([])},
+    "too few tokens": {"tokens": np.zeros(VOCAB - 1, np.int32)},
+    "negative token": {"tokens": np.full(VOCAB, -1, np.int32)},
+    "token in the padding": {"tokens": np.full(VOCAB, VOCAB, np.int32)},
+    "tokens in a list": {"tokens": list(range(VOCAB))},
+    "tokens in rows": {"tokens": np.zeros((2, VOCAB // 2), np.int32)},
+    "no spans": {"spans": np.zeros((0, 5), np.int32)},
+    "short spans": {"spans": np.zeros((2, 4), np.int32)},
+    "span past its pages": {"spans": np.int32([[30, 35, 2, 0, 2], [0, 5, 1, 0, 1]])},
+    "span before the start": {"spans": np.int32([[-1, 35, 2, 0, 2], [0, 5, 1, 0, 1]])},
+    "position that wraps": {"spans": np.int32([[2**31 - 9, 35, 2, 0, 2], [0, 5, 1, 0, 1]])},
+    "counts that cancel": {"spans": np.int32([[0, 45, 3, 0, 2], [0, -5, 0, 0, 1]])},
+    "wanted rows that cancel": {"spans": np.int32([[0, 35, 4, 0, 2], [0, 5, -1, 0, 1]])},
+    "page counts that cancel": {"spans": np.int32([[0, 35, 2, 0, 4], [0, 5, 1, 0, -1]])},
+    "negative page": {"pages": np.int32([2, -1, 1])},
+    "page past the pool": {"pages": np.int32([2, PAGES, 1])},
+    "too few pages": {"pages": np.int32([2, 0])},
+    "no pool": {"pool": None},
+    "pool short of one item": {"pool": np.zeros(PAGES * PAGE_ITEMS - 1, np.uint16)},
+    "pool of bytes": {"pool": np.zeros(PAGES * PAGE_ITEMS, np.uint8)},
+    "read-only pool": {"pool": read_only(np.zeros(PAGES * PAGE_ITEMS, np.uint16))},
+    "reversed pool": {"pool": np.zeros(PAGES * PAGE_ITEMS, np.uint16)[::-1]},
+    "misaligned pool": {"pool": misaligned(np.zeros(PAGES * PAGE_ITEMS, np.uint16))},
+    "pool of one repeated item": {
+        "pool": np.lib.stride_tricks.as_strided(np.zeros(1, np.uint16), [PAGES * PAGE_ITEMS], [0])
+    },
+    "too few logits": {"logits": np.zeros((2, STRIDE), np.float32)},
+    "logits without padding": {"logits": np.zeros((3, VOCAB), np.float32)},
+    "logits of halves": {"logits": np.zeros((3, STRIDE), np.float16)},
+    "read-only logits": {"logits": read_only(np.zeros((3, STRIDE), np.float32))},
+    "transposed logits": {"logits": np.zeros((STRIDE, 3), np.float32).T},
+    "misaligned logits": {"logits": misaligned(np.zeros((3, STRIDE), np.float32))},
+}
+
+
+@pytest.mark.parametrize("fault", BAD_BATCHES)
+def test_a_bad_batch_is_refused_and_the_program_works_on(workers, fault):
+    program = build(_core.Target("portable"), recipe())
+    before = logits_of(program, workers)
+
+    with pytest.raises(REFUSED):
+        program.run(workers, **batch(**BAD_BATCHES[fault]))
+
+    assert_same_bits(logits_of(program, workers), before)
+
+
+def test_any_one_number_of_a_batch_may_be_wrong(target, workers):
+    program, refused = build(target, recipe()), set()
+    before = logits_of(program, workers)
+    for name, size in [("spans", 10), ("pages", 3), ("tokens", 1)]:
+        for index, value in ((index, value) for index in range(size) for value in EDGES):
+            arguments = batch()
+            arguments[name].flat[index] = value
+            try:
+                program.run(workers, **arguments)
+            except ValueError:
+                refused.add((name, index))
+
+    assert len(refused) == 12  # All but the two `write_from`, where any number is safe.
+    assert_same_bits(logits_of(program, workers), before)
+
+
+def wrong_values(value):
+    if isinstance(value, bool):
+        return [not value]
+    if isinstance(value, int):
+        return [*EDGES, 2**40]
+    if isinstance(value, float):
+        return [np.nan, np.inf, -1.0, 1e38]
+    if isinstance(value, list):
+        return [[], *([*value[:at], edge, *value[at + 1 :]] for at in range(5) for edge in EDGES)]
+    if isinstance(value, _core.Matrix):
+        return [None, *(matrix(depth, columns) for depth in (2, 6, 64) for columns in (1, 33, 99))]
+    vectors = [np.full(size, fill, np.float32) for size in (0, 2, 6, 99) for fill in (1, np.nan)]
+    return [None, "text", *vectors]
+
+
+def test_any_one_argument_of_a_program_may_be_wrong(target, workers):
+    outcomes = set()
+    for call, arguments in enumerate(recipe()):
+        for index in range(1, len(arguments)):
+            for value in wrong_values(arguments[index]):
+                calls = recipe()
+                calls[call][index] = value
+                try:
+                    build(target, calls).run(workers, **batch())
+                    outcomes.add("ran")
+                except REFUSED:
+                    outcomes.add("refused")
+    assert outcomes == {"ran", "refused"}
+
+
+@settings(max_examples=150)
+@given(st.lists(st.integers(1, 6), max_size=8), st.booleans())
+def test_ops_may_come_in_any_order(workers, order, with_logits):
+    calls = recipe()
+    program = _core.Program(_core.Target(_core.supported_targets()[-1]), *calls[0][1:])
+    for name, *arguments in [calls[index] for index in order + [7] * with_logits]:
+        with contextlib.suppress(ValueError):
+            getattr(program, name)(*arguments)
+
+    complete = with_logits and 5 in order
+    with contextlib.nullcontext() if complete else pytest.raises(ValueError, match="logits"):
+        program.run(workers, **batch())
+
+
+@pytest.mark.parametrize(
+    ("packed", "depth", "columns"),
+    [
+        (np.zeros(255, np.uint8), 2, 32),
+        (np.zeros(256, np.uint8), 2, 33),
+        (np.zeros(128, np.uint8), 1, 32),
+        (np.zeros(256, np.uint8), -2, -32),
+        (np.zeros(0, np.uint8), 0, 0),
+        (np.zeros(0, np.uint8), 2**30, 2**31 - 1),
+        (np.zeros(257, np.uint8)[1:], 2, 32),
+        (np.zeros(512, np.uint8)[::2], 2, 32),
+        (np.zeros(256, np.float32), 2, 32),
+        (None, 2, 32),
+    ],
+)
+def test_a_matrix_must_have_the_bytes_of_its_shape(packed, depth, columns):
+    with pytest.raises(REFUSED):
+        _core.Matrix(packed, _core.WeightType.f32, depth, columns)
+
+
+def test_a_program_keeps_its_weights_alive(target, workers):
+    calls = recipe()
+    expected = logits_of(build(target, calls), workers)
+    program = build(target, recipe())
+    litter = [np.full(size, np.nan, np.float32) for size in (192, 256, 384) for _ in range(50)]
+    assert_same_bits(logits_of(program, workers), expected)
+    del litter
+
+
+def test_threads_may_share_a_program_and_its_workers(target, workers):
+    programs = [build(target, recipe()) for _ in range(2)]
+    pools = [workers, _core.Workers(3)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(logits_of, programs * 40, [*pools, *pools[::-1]] * 20))
+    assert_same_bits(results, results[:1] * 80)
+
+
+def test_bad_sizes_and_names(target):
+    for threads in (0, -1, 2**20, 2**40, None):
+        with pytest.raises(REFUSED):
+            _core.Workers(threads)
+    for name in ("", "sse9", None):
+        with pytest.raises(REFUSED):
+            _core.Target(name)
+    for size in [(0, 1, 1), (1, 0, 1), (1, 1, 0), (2**31 - 1, 1, 1), (-1, -1, -1)]:
+        with pytest.raises(REFUSED):
+            target.probe(*size)
+
+
+@pytest.mark.filterwarnings("ignore:nanobind")
+def test_an_object_that_was_never_initialised(target, workers):
+    blank = {kind: kind.__new__(kind) for kind in (_core.Program, _core.Workers, _core.Target)}
+    with pytest.raises(TypeError):
+        blank[_core.Program].run(workers, **batch())
+    with pytest.raises(TypeError):
+        build(target, recipe()).run(blank[_core.Workers], **batch())
+    with pytest.raises(TypeError):
+        build(blank[_core.Target], recipe())
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"vocab": 0},
+        {"vocab": 11},
+        {"vocab": -1},
+        {"best": np.zeros(2, np.int32)},
+        {"best": np.zeros(3, np.int16)},
+        {"best": read_only(np.zeros(3, np.int32))},
+        {"best": misaligned(np.zeros(3, np.int32))},
+        {"normalizers": np.zeros((3, 1), np.float32)},
+        {"normalizers": np.zeros((2, 2), np.float32)},
+        {"logits": np.zeros(30, np.float32)},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_normalize_checks_its_arrays(workers, changes):
+    target = _core.Target("portable")
+    arguments = {
+        "logits": np.zeros((3, 10), np.float32),
+        "vocab": 10,
+        "best": np.zeros(3, np.int32),
+        "normalizers": np.zeros((3, 2), np.float32),
+    }
+    target.normalize(workers, **arguments)
+    assert arguments["normalizers"][:, 1] == pytest.approx([np.log(10)] * 3)
+    with pytest.raises(REFUSED):
+        target.normalize(workers, **{**arguments, **changes})
+
+
+@settings(max_examples=400)
+@given(
+    values=st.lists(st.floats(width=32) | st.floats(-9, 9, width=32), max_size=5),
+    repeats=st.sampled_from([1, 51, 64, 257]),
+    temperature=st.floats(width=32) | st.floats(0, 2, width=32),
+    top_k=st.sampled_from(EDGES),
+    shares=st.tuples(*[st.floats(0, 1) | st.sampled_from([0.0, 1.0, 0.999, np.nan])] * 3),
+)
+def test_every_target_draws_the_same_possible_token_or_none(
+    values, repeats, temperature, top_k, shares
+):
+    logits, drawn = np.float32(values * repeats), set()
+    for name in _core.supported_targets():
+        try:
+            drawn.add(_core.Target(name).draw(logits, temperature, top_k, *shares))
+        except ValueError:
+            drawn.add(None)
+
+    (token,) = drawn
+    if token == -1:
+        assert not np.isfinite(logits.max())
+    elif token is not None:
+        assert 0 <= token < len(logits)
+        assert np.isfinite(logits[token])
