@@ -1,0 +1,248 @@
+"""`kvgrove cache`: list, inspect, verify and prune saved state. No model is loaded."""
+
+import dataclasses
+import errno
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kvgrove.cli.options import JsonFlag
+from kvgrove.errors import InvalidRequest, StateError
+
+if TYPE_CHECKING:
+    from kvgrove.storage.upkeep import Holding
+
+app = typer.Typer(help="Look after the disk tier and state files.", no_args_is_help=True)
+
+_DAMAGE_FOUND = 1
+_SECONDS_PER_DAY = 86_400
+
+CacheDir = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Default: the user's cache folder.")
+]
+Folder = Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="Same as --cache-dir.")]
+Target = Annotated[
+    Path | None, typer.Argument(metavar="[PATH]", help="A state file or a cache folder.")
+]
+
+
+@app.command("ls")
+def list_models(
+    folder: Folder = None, cache_dir: CacheDir = None, as_json: JsonFlag = False
+) -> None:
+    """Show how much each model has stored."""
+    from kvgrove.storage import upkeep
+
+    path = _choose_folder(folder, cache_dir)
+    _show_folder(path, "models", upkeep.list_models(path), as_json)
+
+
+@app.command()
+def inspect(
+    target: Target = None,
+    cache_dir: CacheDir = None,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, help="Most prefixes to list.")] = 20,
+    as_json: JsonFlag = False,
+) -> None:
+    """Describe a state file, or list a folder's most recently used prefixes."""
+    from kvgrove.storage import upkeep
+
+    path = _choose(target, cache_dir)
+    if not path.is_file():
+        _show_folder(path, "prefixes", upkeep.list_prefixes(path, limit), as_json)
+    elif as_json:
+        typer.echo(json.dumps(_describe_file(path)))
+    else:
+        _show_file(_describe_file(path))
+
+
+@app.command()
+def verify(
+    target: Target = None,
+    cache_dir: CacheDir = None,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Remove a folder's damaged blocks.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check every checksum in a state file or a folder. Exits with 1 if damage remains."""
+    path = _choose(target, cache_dir)
+    if not path.is_file():
+        checked, damaged = _verify_folder(path, repair)
+        lines = [f"{'removed' if repair else 'damaged'}: {name}" for name in damaged]
+        lines.append(f"{path}: {_count(checked, 'block')} checked, {len(damaged):,} damaged.")
+        if damaged and not repair:
+            lines.append("A damaged block is never used. --repair removes them now.")
+    elif repair:
+        raise InvalidRequest("--repair is for cache folders. Save a damaged state file again.")
+    else:
+        problem = _problem_in_file(path)
+        checked, damaged = 1, [str(path)] if problem else []
+        lines = [problem or f"{path}: sound."]
+    result = {"path": str(path), "checked": checked, "damaged": damaged}
+    typer.echo(json.dumps(result) if as_json else "\n".join(lines))
+    if damaged and not repair:
+        raise typer.Exit(_DAMAGE_FOUND)
+
+
+@app.command()
+def prune(
+    folder: Folder = None,
+    cache_dir: CacheDir = None,
+    disk: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Keep at most this much, such as 2GB.")
+    ] = None,
+    older_than: Annotated[
+        float | None, typer.Option(metavar="DAYS", help="Remove what was not used for this long.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Remove every block.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Remove the least recently used blocks. With no flag, only what killed processes left."""
+    from kvgrove.storage import upkeep
+
+    path = _choose_folder(folder, cache_dir)
+    limit = None if disk is None else _parse_disk(disk)
+    if older_than is not None and not older_than >= 0:
+        raise InvalidRequest(f"--older-than takes a number of days from 0 up, not {older_than}.")
+    seconds = None if older_than is None else older_than * _SECONDS_PER_DAY
+    before = upkeep.usage(path)
+    after = upkeep.prune(path, 0 if everything else limit, seconds)
+    removed, freed = max(0, before.blocks - after.blocks), max(0, before.bytes - after.bytes)
+    if as_json:
+        result = {"path": str(path), "removed_blocks": removed, "freed_bytes": freed}
+        typer.echo(json.dumps(result | dataclasses.asdict(after)))
+        return
+    typer.echo(
+        f"{path}: removed {_count(removed, 'block')}, {_size(freed)}; "
+        f"kept {_count(after.blocks, 'block')}, {_size(after.bytes)}."
+    )
+    if after.blocks and not everything and disk is None and older_than is None:
+        typer.echo("To remove more, give --disk SIZE, --older-than DAYS or --all.", err=True)
+
+
+def _choose(argument: Path | None, cache_dir: Path | None) -> Path:
+    """The default folder may be missing, as nothing was stored yet. One that is named may not."""
+    from kvgrove.storage.location import default_cache_dir
+
+    if argument and cache_dir:
+        raise InvalidRequest("Give a path or --cache-dir, not both.")
+    named = argument or cache_dir
+    if named is None:
+        return default_cache_dir()
+    named = Path(os.path.expanduser(named))
+    named.stat()
+    return named
+
+
+def _choose_folder(argument: Path | None, cache_dir: Path | None) -> Path:
+    path = _choose(argument, cache_dir)
+    if path.is_file():
+        raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(path))
+    return path
+
+
+def _parse_disk(text: str) -> int:
+    from kvgrove.config import byte_size
+
+    return 0 if text == "0" else byte_size("--disk", text)
+
+
+def _verify_folder(path: Path, repair: bool) -> tuple[int, list[str]]:
+    from kvgrove.storage import upkeep
+    from kvgrove.storage.folder import BlockFolder
+
+    verdicts = dict(upkeep.check_blocks(path))
+    damaged = [key for key, sound in verdicts.items() if not sound]
+    if repair:
+        upkeep.repair(path, damaged)
+    return len(verdicts), [BlockFolder(path).file_of(key) for key in damaged]
+
+
+def _problem_in_file(path: Path) -> str | None:
+    from kvgrove.storage.state_file import open_state
+
+    try:
+        with open_state(path) as file:
+            file.verify()
+    except StateError as error:
+        return str(error)
+    return None
+
+
+def _describe_file(path: Path) -> dict[str, Any]:
+    from kvgrove.storage.state_file import open_state
+
+    with open_state(path) as file:
+        file.verify()
+        return {
+            "path": str(path),
+            "bytes": file.size,
+            "version": file.version,
+            "tokens": file.token_count,
+            "scope": file.scope,
+            "fingerprint": file.fingerprint.digest,
+            "arithmetic": file.fingerprint.arithmetic,
+            "model": dict(file.fingerprint.model),
+            "tensors": {name: dataclasses.asdict(spec) for name, spec in file.layer_specs.items()},
+        }
+
+
+def _show_file(fields: dict[str, Any]) -> None:
+    kinds = Counter(f"{spec['dtype']} {list(spec['shape'])}" for spec in fields["tensors"].values())
+    state = ", ".join(f"{_count(n, 'tensor')} of {kind}" for kind, n in kinds.items())
+    rows = [
+        ("file", f"{fields['path']} ({_size(fields['bytes'])}, checksum good)"),
+        ("format version", str(fields["version"])),
+        ("tokens", f"{fields['tokens']:,}"),
+        ("scope", "none" if fields["scope"] is None else repr(fields["scope"])),
+        ("state", state or "none: it is computed from the tokens"),
+        ("fingerprint", fields["fingerprint"]),
+        ("  arithmetic", fields["arithmetic"]),
+        *((f"  {part}", value) for part, value in fields["model"].items()),
+    ]
+    _show_table(rows, "<<")
+
+
+def _show_folder(path: Path, kind: str, holdings: Sequence["Holding"], as_json: bool) -> None:
+    from kvgrove.storage import upkeep
+
+    usage = upkeep.usage(path)
+    if as_json:
+        listed = [dataclasses.asdict(holding) for holding in holdings]
+        typer.echo(json.dumps({"path": str(path), **dataclasses.asdict(usage), kind: listed}))
+        return
+    if not holdings:
+        typer.echo(f"{path}: nothing is stored.")
+        return
+    rows = [("MODEL", "FINGERPRINT", "TOKENS", "SIZE", "LAST USED")]
+    for held in holdings:
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(held.used))
+        rows.append(
+            (held.model, held.fingerprint[:12], f"{held.tokens:,}", _size(held.bytes), used)
+        )
+    _show_table(rows, "<<>><")
+    typer.echo(f"{path}: {_count(usage.blocks, 'block')}, {_size(usage.bytes)}.")
+
+
+def _show_table(rows: Sequence[Sequence[str]], alignments: str) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, alignments, widths, strict=True)
+        typer.echo("  ".join(f"{cell:{align}{width}}" for cell, align, width in cells).rstrip())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _size(size: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(size)
