@@ -37,7 +37,7 @@ def ctrl_c():
 
 CALLS = {
     "generate": lambda engine, prompt: engine.generate(prompt),
-    "batch": lambda engine, prompt: engine.generate([prompt, prompt[::-1]]),
+    "batch": lambda engine, prompt: engine.generate([prompt, [*prompt, 1]]),
     "sample": lambda engine, prompt: engine.sample(prompt, n=4, temperature=1),
     "logits": lambda engine, prompt: engine.logits(prompt),
     "logprobs": lambda engine, prompt: engine.logprobs(prompt),
@@ -55,7 +55,7 @@ def test_ctrl_c_cancels_within_a_step_and_leaves_the_engine_usable(new_engine, c
 
     def interrupt_the_third(step):
         if step == 2:
-            time.sleep(0.05)  # The caller is waiting by now.
+            time.sleep(0.1)  # The caller is waiting by now.
             ctrl_c()
             wait_until(lambda: interrupted)
 
@@ -111,6 +111,32 @@ def test_a_program_may_end_with_a_job_running_and_never_imports_torch(tiny_folde
         tiny_folder,
     )
     assert printed.split() == ["False", "False"]
+
+
+def test_an_abandoned_generator_may_be_collected_on_the_engines_own_thread(tiny_folder):
+    printed = run_python(
+        """
+        import faulthandler, gc, sys, kvgrove
+        engine = kvgrove.load(sys.argv[1], threads=1)
+
+        def pieces():
+            with engine.context("ABC").pin():
+                with engine.stream("ABC", max_tokens=8000, logit_bias={68: 100}) as job:
+                    yield from job
+
+        gc.disable()
+        cycle = [pieces()]
+        cycle.append(cycle)
+        next(cycle[0])
+        del cycle
+        faulthandler.dump_traceback_later(30, exit=True)
+        engine._core.runtime.call(None, gc.collect)
+        engine.clear()
+        print(engine.stats().memory_used)
+        """,
+        tiny_folder,
+    )
+    assert printed.split() == ["0"]
 
 
 def thread_ids():
