@@ -92,7 +92,8 @@ class Job:
 
     def __exit__(self, kind: object, *_: object) -> None:
         self.cancel()
-        if kind is not KeyboardInterrupt and not self._runtime.forked:
+        runtime, hurried = self._runtime, kind in (KeyboardInterrupt, GeneratorExit)
+        if not hurried and not runtime.forked and not runtime.on_own_thread:
             self._work.done.wait()
 
     async def __aenter__(self) -> Job:

@@ -3,17 +3,36 @@
 from collections.abc import Container, Mapping
 from typing import Any
 
-from kvgrove.models import gpt2, llama
-from kvgrove.models.ops import Model
+from kvgrove.models import gemma3, gpt2, granite, llama, mistral, olmo2, phi3, qwen2, qwen3, smollm3
+from kvgrove.models.ops import MOST_HEAD_DIM, Model
+from kvgrove.models.rope import Stretch
 from kvgrove.models.settings import Settings
 
-_FAMILIES = {"gpt2": gpt2.build, "llama": llama.build}
+_FAMILIES = {
+    "gemma3": gemma3.build,
+    "gemma3_text": gemma3.build,
+    "gpt2": gpt2.build,
+    "granite": granite.build,
+    "llama": llama.build,
+    "mistral": mistral.build,
+    "olmo2": olmo2.build,
+    "phi3": phi3.build,
+    "qwen2": qwen2.build,
+    "qwen3": qwen3.build,
+    "smollm3": smollm3.build,
+}
 
 
 def build_model(
-    config: Mapping[str, Any], tensors: Container[str], rope_scaling: Mapping[str, Any] | None
+    config: Mapping[str, Any],
+    tensors: Container[str],
+    rope_scaling: Mapping[str, Any] | None,
+    context_size: int | None = None,
 ) -> Model:
-    """Reads no weights, so it also tells whether a model is supported before they are fetched."""
+    """Reads no weights, so it also tells whether a model is supported before they are fetched.
+
+    `context_size` fixes the regime of a RoPE that depends on the length.
+    """
     settings = Settings(config)
     family = config.get("model_type")
     if not isinstance(family, str):
@@ -21,6 +40,11 @@ def build_model(
     if family not in _FAMILIES:
         raise settings.unsupported(f"the model_type {family!r}", ", ".join(_FAMILIES))
     if config.get("quantization_config"):
-        raise settings.unsupported("quantization_config", "weights stored as bf16, f16 or f32")
+        raise settings.unsupported(
+            "quantization_config", "bf16, f16 or f32 weights, and GGUF files"
+        )
     settings.used["model_type"] = family
-    return _FAMILIES[family](settings, tensors, rope_scaling)
+    model = _FAMILIES[family](settings, tensors, Stretch(rope_scaling, context_size))
+    if model.head_dim > MOST_HEAD_DIM:
+        raise settings.unsupported(f"a head size of {model.head_dim}", f"up to {MOST_HEAD_DIM}")
+    return model

@@ -1,19 +1,17 @@
 """GPT-2."""
 
 import math
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Container
 
 from kvgrove.errors import InvalidRequest
 from kvgrove.models import ops
 from kvgrove.models.ops import LOGITS, RESIDUAL, Matrix, Op, Vector
+from kvgrove.models.rope import Stretch
 from kvgrove.models.settings import Settings
 
 
-def build(
-    config: Settings, tensors: Container[str], rope_scaling: Mapping[str, Any] | None
-) -> ops.Model:
-    if rope_scaling is not None:
+def build(config: Settings, tensors: Container[str], stretch: Stretch) -> ops.Model:
+    if stretch.rope_scaling is not None:
         raise InvalidRequest("rope_scaling does not apply: GPT-2 has a learned table of positions.")
     hidden, heads = config.size("n_embd", 768), config.size("n_head", 12, most=1024)
     inner = config.size("n_inner", 4 * hidden)

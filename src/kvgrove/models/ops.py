@@ -9,20 +9,22 @@ Activation = Literal["none", "silu", "gelu_tanh"]
 RESIDUAL = "residual"
 LOGITS = "logits"
 MOST_LAYERS = 4096
+MOST_HEAD_DIM = 256
 
 
 @dataclass(frozen=True)
 class Vector:
     name: str
     size: int
+    offset: float = 0  # Added to each stored value.
 
 
 @dataclass(frozen=True)
 class Matrix:
     """Stored matrices that share an input of `depth` values, used as one.
 
-    Each part is a tensor's name and its number of outputs. If `gated`, there are two parts, and
-    the result is the activation of the first times the second.
+    Each part is a tensor's name and its number of outputs. If `gated`, the result is the
+    activation of the first half of the outputs times the second half.
     """
 
     parts: tuple[tuple[str, int], ...]
@@ -32,7 +34,7 @@ class Matrix:
 
     @property
     def width(self) -> int:
-        return self.parts[0][1] if self.gated else sum(size for _, size in self.parts)
+        return sum(size for _, size in self.parts) // (2 if self.gated else 1)
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,15 @@ class Embed:
 
     table: Matrix
     by_position: bool = False
+    scale: float = 1
 
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS norm, or layer norm if `centered`."""
+    """RMS norm, or layer norm if `centered`. One whose output is the residual adds to it.
+
+    In place, it may norm just some columns: `groups` runs of the scale's size, from `first` on.
+    """
 
     input: str
     output: str
@@ -53,6 +59,8 @@ class Norm:
     epsilon: float
     bias: Vector | None = None
     centered: bool = False
+    first: int = 0
+    groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,7 @@ class Product:
     matrix: Matrix
     biases: tuple[Vector, ...] = ()  # One for each part, or none.
     activation: Activation = "none"
+    scale: float = 1
 
 
 @dataclass(frozen=True)
@@ -71,7 +80,8 @@ class Angles:
     """The cosines and sines of each row's position, for RoPE."""
 
     output: str
-    frequencies: tuple[float, ...]
+    frequencies: tuple[float, ...]  # One for each pair of dimensions that turns.
+    scale: float = 1
 
 
 @dataclass(frozen=True)
@@ -106,6 +116,13 @@ class Model:
     @property
     def ops(self) -> list[Op]:
         return [*self.opening, *(op for layer in self.layers for op in layer), *self.closing]
+
+    @property
+    def tensor_names(self) -> set[str]:
+        fields = [field for op in self.ops for field in vars(op).values()]
+        fields += [bias for op in self.ops if isinstance(op, Product) for bias in op.biases]
+        parts = (part for field in fields if isinstance(field, Matrix) for part in field.parts)
+        return {name for name, _ in parts} | {f.name for f in fields if isinstance(f, Vector)}
 
 
 def vocabulary_matrices(

@@ -1,11 +1,16 @@
-"""Rotary position embeddings: from either form of the config to frequencies."""
+"""Rotary position embeddings: from either form of the config to frequencies.
+
+Dynamic and long RoPE depend on a sequence's length, which would make cached keys stale. Here the
+length is always the engine's context size.
+"""
 
 import decimal
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
+from kvgrove.checkpoint.fingerprint import digest
 from kvgrove.errors import InvalidRequest
 from kvgrove.models.settings import Settings
 
@@ -13,66 +18,185 @@ _MOST_POSITIONS = 2**24  # A float32 holds every position up to here.
 
 
 @dataclass(frozen=True)
+class Stretch:
+    """What the caller asked for. `rope_scaling` replaces the model's own scaling."""
+
+    rope_scaling: Mapping[str, Any] | None = None
+    context_size: int | None = None
+
+
+@dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]
-    context_size: int
+    context_size: int  # The most that it allows.
     description: str
+    scale: float = 1  # Of queries and of keys.
 
 
-def read_rope(config: Settings, head_dim: int, override: Mapping[str, Any] | None) -> Rope:
-    """`override` is `load`'s `rope_scaling`. It replaces the model's own scaling."""
+@dataclass(frozen=True)
+class _Plain:
+    """RoPE before scaling."""
+
+    theta: float
+    dim: int
+    positions: int
+    original: int  # The positions that the model was first trained on.
+    stretch: Stretch
+
+    @property
+    def frequencies(self) -> tuple[float, ...]:
+        return tuple(_power(self.theta, -i, self.dim) for i in range(0, self.dim, 2))
+
+
+def own_parameters(config: Settings) -> Mapping[str, Any]:
     form = "rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters"
     own = config.fields.get(form) or {}
     if not isinstance(own, Mapping):
         raise config.wrong(form, "an object")
+    return own
+
+
+def read_rope(config: Settings, head_dim: int, stretch: Stretch, partial: bool = False) -> Rope:
+    """Only a family with `partial` rotation may leave some dimensions of a head unturned."""
+    own, override = own_parameters(config), stretch.rope_scaling
     # Another Settings keeps these out of `config.used`: both forms are then the same model.
     base = Settings({**config.fields, **own})
     if base.fields.get("rope_theta", 1) is None:
         raise base.wrong("rope_theta", "a positive number")
-    if base.number("partial_rotary_factor", 1) != 1:
+    share = base.number("partial_rotary_factor", 1)
+    if share != 1 and not partial:
         raise base.unsupported("partial_rotary_factor", "1")
+    dim = int(head_dim * share)
+    if dim % 2 or not 0 < dim <= head_dim:
+        raise base.wrong("partial_rotary_factor", f"a share of {head_dim} that is even")
     positions = base.size("max_position_embeddings", 2048, _MOST_POSITIONS)
     scaling = base if override is None else Settings(override, "rope_scaling", InvalidRequest)
     theta = scaling.number("rope_theta", base.number("rope_theta", 10000))
-    if theta < 1:
-        raise scaling.wrong("rope_theta", "at least 1")
-    frequencies = _powers(theta, head_dim)
+    if theta <= 1:
+        raise scaling.wrong("rope_theta", "above 1")
+    name = "original_max_position_embeddings"
+    # Where the config has it both beside the RoPE parameters and among them, the first counts.
+    stated = Settings(config.fields) if override is None and config.fields.get(name) else scaling
+    plain = _Plain(theta, dim, positions, stated.size(name, positions, _MOST_POSITIONS), stretch)
 
     given = own if override is None else override
     kind = given.get("rope_type") or given.get("type")
+    description = f"theta {theta!r}" + (f" on {dim} dimensions" if share != 1 else "")
     if kind == "default" or (kind is None and "factor" not in given):
-        return Rope(frequencies, positions, f"theta {theta!r}")
-    if kind is None:
-        raise scaling.wrong("rope_type", "'linear' or 'llama3'")
-    if kind not in ("linear", "llama3"):
-        raise scaling.unsupported(f"the RoPE type {kind!r}", "default, linear, llama3")
-    factor = scaling.number("factor")
-    if factor < 1:
-        raise scaling.wrong("factor", "at least 1")
-    description = f"theta {theta!r}, {kind} x{factor!r}"
-    if kind == "linear":
-        frequencies = tuple(frequency / factor for frequency in frequencies)
-        return Rope(frequencies, min(int(positions * factor), _MOST_POSITIONS), description)
+        return Rope(plain.frequencies, positions, description)
+    if not isinstance(kind, str):
+        raise scaling.wrong("rope_type", "one of " + ", ".join(_SCALINGS))
+    if kind not in _SCALINGS:
+        raise scaling.unsupported(f"the RoPE type {kind!r}", ", ".join(["default", *_SCALINGS]))
+    rope = _SCALINGS[kind](plain, scaling)
+    return replace(
+        rope,
+        context_size=min(max(rope.context_size, positions), _MOST_POSITIONS),
+        description=f"{description}, {kind} {rope.description}",
+    )
 
+
+def _linear(plain: _Plain, scaling: Settings) -> Rope:
+    factor = _factor(scaling)
+    frequencies = tuple(frequency / factor for frequency in plain.frequencies)
+    return Rope(frequencies, int(plain.positions * factor), f"x{factor!r}")
+
+
+def _dynamic(plain: _Plain, scaling: Settings) -> Rope:
+    factor = _factor(scaling)
+    most = min(int(plain.positions * factor), _MOST_POSITIONS)
+    length = max(min(plain.stretch.context_size or most, most), plain.positions)
+    growth = factor * (length / plain.positions - 1) + 1
+    theta = plain.theta * _power(growth, plain.dim, max(plain.dim - 2, 1))
+    return Rope(replace(plain, theta=theta).frequencies, most, f"x{factor!r} at {length}")
+
+
+def _llama3(plain: _Plain, scaling: Settings) -> Rope:
+    factor = _factor(scaling)
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
     if high <= low:
         raise scaling.wrong("high_freq_factor", "above low_freq_factor")
-    original = scaling.size("original_max_position_embeddings", positions, _MOST_POSITIONS)
-    if override is not None:  # A model's own config already states the longer context.
-        positions = max(positions, min(int(original * factor), _MOST_POSITIONS))
-    frequencies = tuple(_llama3(each, factor, low, high, original) for each in frequencies)
-    return Rope(frequencies, positions, f"{description} ({low!r} to {high!r} turns in {original})")
+    frequencies = tuple(
+        _blend(each, factor, kept=(plain.original * each / math.tau - low) / (high - low))
+        for each in plain.frequencies
+    )
+    # A model's own config already states the longer context.
+    most = 0 if plain.stretch.rope_scaling is None else int(plain.original * factor)
+    return Rope(frequencies, most, f"x{factor!r} ({low!r} to {high!r} turns in {plain.original})")
 
 
-def _powers(theta: float, head_dim: int) -> tuple[float, ...]:
-    # Decimal gives the same digits on every system; the C library's pow does not.
-    digits = decimal.Context(prec=30, rounding=decimal.ROUND_HALF_EVEN, traps=[])
-    log_step = digits.divide(digits.ln(digits.create_decimal_from_float(theta)), head_dim)
-    return tuple(float(digits.exp(digits.multiply(log_step, -i))) for i in range(0, head_dim, 2))
+def _yarn(plain: _Plain, scaling: Settings) -> Rope:
+    factor = _factor(scaling, plain.positions / plain.original)
+
+    def pair_with(turns: float) -> float:
+        return plain.dim * _log(plain.original / (turns * math.tau)) / (2 * _log(plain.theta))
+
+    first, last = (
+        pair_with(scaling.number("beta_fast", 32)),
+        pair_with(scaling.number("beta_slow", 1)),
+    )
+    if scaling.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, plain.dim - 1)
+    frequencies = tuple(
+        _blend(frequency, factor, kept=1 - (pair - first) / (last - first or 0.001))
+        for pair, frequency in enumerate(plain.frequencies)
+    )
+    gain = 0.1 * _log(factor)
+    usual = 1 + gain
+    if scaling.fields.get("mscale") and scaling.fields.get("mscale_all_dim"):
+        usual = (1 + gain * scaling.number("mscale")) / (
+            1 + gain * scaling.number("mscale_all_dim")
+        )
+    scale = scaling.number("attention_factor", usual)
+    description = f"x{factor!r} (pairs {first!r} to {last!r}, scale {scale!r})"
+    return Rope(frequencies, int(plain.original * factor), description, scale)
 
 
-def _llama3(frequency: float, factor: float, low: float, high: float, original: int) -> float:
-    """Slow waves are stretched by `factor`, fast ones stay, and those between are blended."""
-    turns = original * frequency / math.tau
-    kept = min(max((turns - low) / (high - low), 0.0), 1.0)
+def _longrope(plain: _Plain, scaling: Settings) -> Rope:
+    factor = _factor(scaling, plain.positions / plain.original)
+    most = max(plain.positions, int(plain.original * factor))
+    regime = "long" if (plain.stretch.context_size or most) > plain.original else "short"
+    divisors = scaling.numbers(f"{regime}_factor", plain.dim // 2, least=1e-3)
+    usual = math.sqrt(1 + _log(factor) / _log(max(plain.original, 2)))
+    scale = scaling.number("attention_factor", usual)
+    frequencies = tuple(f / by for f, by in zip(plain.frequencies, divisors, strict=True))
+    return Rope(frequencies, most, f"{digest(repr(divisors))[:32]} (scale {scale!r})", scale)
+
+
+_SCALINGS: dict[str, Callable[[_Plain, Settings], Rope]] = {
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}
+
+
+def _factor(scaling: Settings, default: float | None = None) -> float:
+    factor = scaling.number("factor", default and max(default, 1))
+    if factor < 1:
+        raise scaling.wrong("factor", "at least 1")
+    return factor
+
+
+def _blend(frequency: float, factor: float, kept: float) -> float:
+    """Fast waves are kept, slow ones are stretched by `factor`, and those between are mixed."""
+    kept = min(max(kept, 0.0), 1.0)
     return frequency * (kept + (1 - kept) / factor)
+
+
+def _digits() -> decimal.Context:
+    # Decimal gives the same digits on every system; the C library's pow and log do not.
+    return decimal.Context(prec=30, rounding=decimal.ROUND_HALF_EVEN, traps=[])
+
+
+def _log(value: float) -> float:
+    digits = _digits()
+    return float(digits.ln(digits.create_decimal_from_float(value)))
+
+
+def _power(base: float, numerator: int, denominator: int) -> float:
+    digits = _digits()
+    step = digits.divide(digits.ln(digits.create_decimal_from_float(base)), denominator)
+    return float(digits.exp(digits.multiply(step, numerator)))

@@ -16,6 +16,10 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+class Unsupported(ModelError):
+    """The model may be sound, but the native backend cannot run it."""
+
+
 class Settings:
     """A missing or null field takes its default. With no default, it is an error."""
 
@@ -30,10 +34,10 @@ class Settings:
         self._source = source
         self._error = error
 
-    def size(self, name: str, default: int | None = None, most: int = 2**20) -> int:
+    def size(self, name: str, default: int | None = None, most: int = 2**20, least: int = 1) -> int:
         value = self._get(name, default)
-        if not _is_number(value) or not 1 <= value <= most or value % 1:
-            raise self.wrong(name, f"a whole number from 1 to {most:,}")
+        if not _is_number(value) or not least <= value <= most or value % 1:
+            raise self.wrong(name, f"a whole number from {least} to {most:,}")
         self.used[name] = int(value)
         return int(value)
 
@@ -51,6 +55,21 @@ class Settings:
         self.used[name] = bool(value)
         return bool(value)
 
+    def numbers(self, name: str, count: int, least: float) -> list[float]:
+        values = self.fields.get(name)
+        if not isinstance(values, list | tuple) or len(values) != count:
+            raise self.wrong(name, f"a list of {count} numbers")
+        if not all(isinstance(value, int | float) and least <= value < 1e30 for value in values):
+            raise self.wrong(name, f"a list of numbers of at least {least:g}")
+        self.used[name] = [float(value) for value in values]
+        return [float(value) for value in values]
+
+    def with_defaults(self, **defaults: object) -> "Settings":
+        """The same fields and record of use, with a family's defaults for missing ones."""
+        settings = Settings({**defaults, **self.fields}, self._source, self._error)
+        settings.used = self.used
+        return settings
+
     def activation(self, name: str, default: str) -> Activation:
         value = self._get(name, default)
         if not isinstance(value, str) or value not in _ACTIVATIONS:
@@ -63,7 +82,8 @@ class Settings:
         return self._error(f"In {self._source}, {name} must be {expected}, but is {found}.")
 
     def unsupported(self, what: str, supported: str) -> Error:
-        return self._error(f"In {self._source}, {what} is unsupported. Supported: {supported}.")
+        error = Unsupported if self._error is ModelError else self._error
+        return error(f"In {self._source}, {what} is unsupported. Supported: {supported}.")
 
     def _get(self, name: str, default: object) -> Any:
         value = self.fields.get(name)

@@ -46,6 +46,11 @@ class Runtime:
     def forked(self) -> bool:
         return os.getpid() != self._process
 
+    @property
+    def on_own_thread(self) -> bool:
+        """The garbage collector may run a caller's clean-up here, which must then not wait."""
+        return threading.current_thread() is self._thread
+
     def check_process(self) -> None:
         if self.forked:
             raise Error(
@@ -112,8 +117,8 @@ class Runtime:
 
     def close(self) -> None:
         """Cancel all work, close every lane, and wait until the thread is gone."""
-        if not self.forked:
-            self.close_soon()
+        self.close_soon()
+        if not self.forked and not self.on_own_thread:
             self._thread.join()
 
     def _send(self, command: Callable[[], None]) -> None:

@@ -12,21 +12,23 @@ from kvgrove.backends.native.targets import choose_kernels
 from kvgrove.backends.native.weights import Weights
 from kvgrove.batch import KvShape, Logits, Span
 from kvgrove.checkpoint import Checkpoint
-from kvgrove.errors import ModelError
+from kvgrove.models.adapter import Adapter
 from kvgrove.models.ops import Model
 
 
 class NativeModel:
     """What an engine shares with its variants: weights, kernels, threads and room for logits."""
 
-    def __init__(self, model: Model, checkpoint: Checkpoint, threads: int, portable: bool) -> None:
-        if model.head_dim > _core.MAX_HEAD_DIM:
-            raise ModelError(
-                f"Attention heads of size {model.head_dim} are unsupported. "
-                f"The most is {_core.MAX_HEAD_DIM}."
-            )
+    def __init__(
+        self,
+        model: Model,
+        checkpoint: Checkpoint,
+        threads: int,
+        portable: bool,
+        quantize: str | None = None,
+    ) -> None:
         self.model = model
-        self.weights = Weights(model, checkpoint, threads)
+        self.weights = Weights(model, checkpoint, threads, quantize)
         self.target, self.arithmetic = choose_kernels(self.weights.all_bf16 and not portable)
         self.workers = _core.Workers(threads)
         padded_vocab = -(-model.vocab_size // _core.PANEL_WIDTH) * _core.PANEL_WIDTH
@@ -41,8 +43,16 @@ class NativeModel:
 class NativeBackend:
     """A list of a model's layers, with a pool of up to `memory` bytes. See `Backend`."""
 
-    def __init__(self, shared: NativeModel, layers: Sequence[int], memory: int) -> None:
-        model = shared.model
+    def __init__(
+        self,
+        shared: NativeModel,
+        layers: Sequence[int],
+        memory: int,
+        model: Model | None = None,
+        adapter: Adapter | None = None,
+    ) -> None:
+        """`model` may replace the loaded one with another over the same weights."""
+        model = model or shared.model
         self.kv = KvShape(
             len(layers),
             model.kv_heads,
@@ -53,7 +63,7 @@ class NativeBackend:
         self.page_bytes = self.pool.page_bytes
         self.draw = shared.target.draw
         self.shared = shared
-        self._program = build_program(model, layers, shared.weights, shared.target)
+        self._program = build_program(model, layers, shared.weights, shared.target, adapter)
 
     def run(self, spans: Sequence[Span]) -> Logits:
         shared, vocab = self.shared, self.shared.model.vocab_size

@@ -1,18 +1,25 @@
 """Turns a model's ops into the list that the core runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvgrove import _core
+from kvgrove.backends.native.adapter import Detour, pack_adapter
 from kvgrove.backends.native.weights import Weights
 from kvgrove.models import ops
+from kvgrove.models.adapter import Adapter
 
 _NO_WINDOW = 2**31 - 1
 
 
 def build_program(
-    model: ops.Model, layers: Sequence[int], weights: Weights, target: _core.Target
+    model: ops.Model,
+    layers: Sequence[int],
+    weights: Weights,
+    target: _core.Target,
+    adapter: Adapter | None,
 ) -> _core.Program:
     """Each entry of `layers` has keys and values of its own, also where a layer is repeated."""
     steps = [
@@ -20,8 +27,8 @@ def build_program(
         *(op for layer in layers for op in model.layers[layer]),
         *model.closing,
     ]
-    widths = dict(_output(op, model) for op in steps)
-    del widths[ops.LOGITS]
+    detours = {} if adapter is None else pack_adapter(adapter, model)
+    widths = _buffer_widths(steps, model, detours)
     buffers: dict[str | None, int] = {name: index for index, name in enumerate(widths)}
     buffers[ops.LOGITS] = buffers[None] = _core.NO_BUFFER
     program = _core.Program(
@@ -29,40 +36,90 @@ def build_program(
     )
     slot = 0
     for op in steps:
-        output = buffers[_output(op, model)[0]]
         if isinstance(op, ops.Embed):
-            program.embed(weights.matrices[op.table], output, op.by_position)
+            [(_, table)] = weights.pieces[op.table]
+            program.embed(table, buffers[ops.RESIDUAL], op.by_position, op.scale)
         elif isinstance(op, ops.Angles):
-            program.angles(output, np.array(op.frequencies, np.float32))
+            program.angles(buffers[op.output], np.array(op.frequencies, np.float32), op.scale)
         elif isinstance(op, ops.Norm):
-            scale, bias = weights.vectors[op.scale], weights.vectors[op.bias] if op.bias else None
-            program.norm(buffers[op.input], output, scale, bias, op.epsilon, op.centered)
+            _add_norm(program, op, buffers, weights)
         elif isinstance(op, ops.Product):
-            program.product(
-                weights.matrices[op.matrix],
-                buffers[op.input],
-                output,
-                weights.bias(op),
-                _core.Activation[op.activation],
-                gated=op.matrix.gated,
-                accumulate=op.output == ops.RESIDUAL,
-            )
+            _add_product(program, op, buffers, weights, detours.get(op))
         else:
-            source, angles, window = buffers[op.input], buffers[op.angles], op.window or _NO_WINDOW
+            source, output, angles = buffers[op.input], buffers[op.output], buffers[op.angles]
             narrow = buffers[ops.RESIDUAL if slot == len(layers) - 1 else None]
+            window = op.window or _NO_WINDOW
             program.attend(source, output, angles, slot, op.heads, window, op.scale, narrow)
             slot += 1
     return program
 
 
-def _output(op: ops.Op, model: ops.Model) -> tuple[str, int]:
-    """The name and width of the buffer that `op` writes."""
-    if isinstance(op, ops.Embed):
-        return ops.RESIDUAL, op.table.depth
-    if isinstance(op, ops.Angles):
-        return op.output, 2 * len(op.frequencies)
-    if isinstance(op, ops.Norm):
-        return op.output, op.scale.size
-    if isinstance(op, ops.Product):
-        return op.output, op.matrix.width
-    return op.output, op.heads * model.head_dim
+def _add_norm(
+    program: _core.Program, op: ops.Norm, buffers: Mapping[str | None, int], weights: Weights
+) -> None:
+    scale: NDArray[np.float32] = weights.vectors[op.scale]
+    program.norm(
+        buffers[op.input],
+        buffers[op.output],
+        scale + np.float32(op.scale.offset) if op.scale.offset else scale,
+        weights.vectors[op.bias] if op.bias else None,
+        op.epsilon,
+        op.centered,
+        op.first,
+        op.groups,
+        accumulate=op.output == ops.RESIDUAL,
+    )
+
+
+def _add_product(
+    program: _core.Program,
+    op: ops.Product,
+    buffers: Mapping[str | None, int],
+    weights: Weights,
+    detour: Detour | None,
+) -> None:
+    source, addend = buffers[op.input], _core.NO_BUFFER
+    if detour is not None:
+        middle, addend = (buffers[name] for name in _detour_buffers(detour))
+        for matrix, start, end in ((detour.down, source, middle), (detour.up, middle, addend)):
+            program.product(matrix, start, end, None, _core.Activation.none, False, False)
+    bias, pieces = weights.bias(op), weights.pieces[op.matrix]
+    ends = [*(first for first, _ in pieces[1:]), None]
+    for (first, matrix), last in zip(pieces, ends, strict=True):
+        program.product(
+            matrix,
+            source,
+            buffers[op.output],
+            None if bias is None else bias[first:last],
+            _core.Activation[op.activation],
+            gated=op.matrix.gated,
+            accumulate=op.output == ops.RESIDUAL,
+            scale=op.scale,
+            addend=addend,
+            first=first,
+        )
+
+
+def _detour_buffers(detour: Detour) -> dict[str, int]:
+    return {f"down {detour.rank}": detour.rank, f"up {detour.columns}": detour.columns}
+
+
+def _buffer_widths(
+    steps: Sequence[ops.Op], model: ops.Model, detours: Mapping[ops.Product, Detour]
+) -> dict[str, int]:
+    """The first op that writes a buffer sets its width."""
+    widths: dict[str, int] = {}
+    for op in steps:
+        if isinstance(op, ops.Embed):
+            widths.setdefault(ops.RESIDUAL, op.table.depth)
+        elif isinstance(op, ops.Angles):
+            widths.setdefault(op.output, 2 * len(op.frequencies))
+        elif isinstance(op, ops.Norm):
+            widths.setdefault(op.output, op.scale.size)
+        elif isinstance(op, ops.Attend):
+            widths.setdefault(op.output, op.heads * model.head_dim)
+        elif op.output != ops.LOGITS:
+            widths.setdefault(op.output, op.matrix.width)
+    for detour in detours.values():
+        widths |= _detour_buffers(detour)
+    return widths
