@@ -4,8 +4,8 @@ import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
+from weakref import WeakMethod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,19 +48,18 @@ class Counters(NamedTuple):
 
 @dataclass(frozen=True)
 class Setup:
-    """What an engine has in common with its variants."""
+    """The facts of an engine or of a variant."""
 
     name: str
     runtime: Runtime
     tokenizer: Tokenizer
+    grammars: Grammars
     vocab_size: int
     context_size: int
     eos_ids: frozenset[int]
     speculate: bool
-
-    @cached_property
-    def grammars(self) -> Grammars:
-        return Grammars(self.tokenizer, self.vocab_size, self.eos_ids)
+    exact: bool
+    weights_check: "WeakMethod[Callable[[], None]]"  # Weak: a closed engine holds no weights.
 
 
 class Pin:
@@ -71,16 +70,22 @@ class Pin:
         self._work = work
 
     def release(self) -> None:
-        lane, runtime = self._core.lane, self._core.runtime
-        if not runtime.forked:
-            with contextlib.suppress(Closed):
-                runtime.call(lane, lambda: lane.unpin(self._work))
+        self._release(wait=True)
 
     def __enter__(self) -> "Pin":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.release()
+    def __exit__(self, kind: object, *exception: object) -> None:
+        self._release(wait=kind is not GeneratorExit)
+
+    def _release(self, wait: bool) -> None:
+        """The collector may end a generator on any thread, and under any lock."""
+        lane, runtime = self._core.lane, self._core.runtime
+        if not wait or runtime.on_own_thread:
+            runtime.post(lambda: lane.unpin(self._work))
+        elif not runtime.forked:
+            with contextlib.suppress(Closed):
+                runtime.call(lane, lambda: lane.unpin(self._work))
 
 
 class Core:
@@ -106,6 +111,11 @@ class Core:
         self.runtime.check_process()
         if self.lane.closed:
             raise Closed
+
+    def check_weights(self) -> None:
+        """Raise StateError if the caller has changed the weights of a model that was lent to us."""
+        if check := self.setup.weights_check():
+            check()
 
     def check_length(self, length: int, subject: str = "The prompt") -> None:
         if length > self.context_size:

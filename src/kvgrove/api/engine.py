@@ -19,10 +19,11 @@ from kvgrove.api.explain import Explanation, draw_tree, explain
 from kvgrove.api.fill import Row, fill
 from kvgrove.api.job import Job
 from kvgrove.api.keywords import Keywords
-from kvgrove.api.lanes import Blueprint, pick_layers
+from kvgrove.api.lanes import Blueprint, vary
 from kvgrove.api.prompts import check_ids
 from kvgrove.api.reply import Reply
 from kvgrove.api.scores import Scores, score
+from kvgrove.api.source import Recipe
 from kvgrove.config import flag, whole_number
 from kvgrove.errors import InvalidRequest
 from kvgrove.runtime.thread import Closed
@@ -52,9 +53,9 @@ class Engine:
     array is given, they run as one batch and the results are a list in the same order.
     """
 
-    def __init__(self, blueprint: Blueprint, layers: tuple[int, ...], base: Engine | None) -> None:
-        self._core = blueprint.open(layers)
-        self._layers = layers
+    def __init__(self, blueprint: Blueprint, recipe: Recipe, base: Engine | None) -> None:
+        self._core = blueprint.open(recipe)
+        self._recipe = recipe
         self._base = base  # The loaded engine, which a variant keeps from being collected.
         self._blueprint = blueprint if base is None else None
         runtime = self._core.runtime
@@ -65,7 +66,7 @@ class Engine:
     @property
     def exact(self) -> bool:
         """Whether logits depend on `fingerprint` and the tokens alone, to the last bit."""
-        return True
+        return self._core.setup.exact
 
     @property
     def fingerprint(self) -> str:
@@ -98,7 +99,7 @@ class Engine:
 
     def sample(self, prompt: One, n: int = 1, **keywords: Unpack[Keywords]) -> list[Reply]:
         """`n` independent draws over one copy of the prompt, with the keywords of `generate`."""
-        jobs, is_batch = generation.prepare(self, prompt, whole_number("n", n), keywords)
+        jobs, is_batch = generation.prepare(self, prompt, whole_number("n", n, 0, 2**20), keywords)
         if is_batch:
             raise InvalidRequest(
                 "sample takes one prompt that is not empty. For a batch, generate."
@@ -189,18 +190,23 @@ class Engine:
 
         return from_transformers(self, ids, past)
 
-    def variant(self, *, layers: Sequence[int] | None = None) -> Engine:
-        """An engine that repeats, drops or reorders this one's layers.
+    def variant(
+        self,
+        *,
+        layers: Sequence[int] | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        rope_scaling: Mapping[str, Any] | None = None,
+    ) -> Engine:
+        """An engine with these layers of this one, a PEFT folder's LoRA, or other RoPE scaling.
 
-        It shares the weights and the memory budget, and never the cached state.
+        It shares the weights and the memory budget, and never the cached state. An adapter or a
+        scaling replaces this engine's own.
         """
         self._core.check_open()
         base = self._base or self
         if (blueprint := base._blueprint) is None:
             raise Closed
-        return Engine(
-            blueprint, self._layers if layers is None else pick_layers(self._layers, layers), base
-        )
+        return Engine(blueprint, vary(self._recipe, layers, adapter, rope_scaling), base)
 
     def stats(self) -> Stats:
         self._core.check_open()

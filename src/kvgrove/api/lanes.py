@@ -1,39 +1,55 @@
-"""Opens the lane of an engine or of a variant: a list of layers over the loaded weights."""
+"""Opens the lane of an engine or of a variant: one recipe over the loaded weights."""
 
+import copy
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 from kvgrove.api.core import Core, Setup
-from kvgrove.backends.native import NativeBackend, NativeModel
+from kvgrove.api.source import Recipe, Source
 from kvgrove.batch import PAGE_SIZE
 from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.config import refuse, whole_number
 from kvgrove.errors import InvalidRequest
+from kvgrove.models.adapter import read_adapter
 from kvgrove.models.ops import MOST_LAYERS
 from kvgrove.runtime.lane import Lane
+from kvgrove.runtime.thread import Runtime
+from kvgrove.sampling.constraint import Grammars
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    setup: Setup
-    native: NativeModel
-    identity: Mapping[str, str]  # The model's part of the fingerprint, but for its layers.
+    """What an engine has in common with its variants."""
+
+    name: str
+    runtime: Runtime
+    source: Source
+    speculate: bool
     cache_dir: str | os.PathLike[str] | None
     disk: int
 
-    def open(self, layers: Sequence[int]) -> Core:
-        runtime = self.setup.runtime
-        backend = NativeBackend(self.native, layers, runtime.budget.limit)
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.source.tokenizer, self.source.vocab_size, self.source.eos_ids)
+
+    def open(self, recipe: Recipe) -> Core:
+        runtime, source = self.runtime, self.source
+        backend, context_size, identity, arithmetic = source.open(recipe, runtime.budget.limit)
         if backend.page_bytes > runtime.budget.limit:
             raise InvalidRequest(
                 f"memory is {runtime.budget.limit:,} bytes, but one page of {PAGE_SIZE} tokens "
                 f"takes {backend.page_bytes:,}. Load with more, such as memory='512MB'."
             )
-        model = {**self.identity, "layers": _describe(layers)}
-        fingerprint = Fingerprint(model, self.native.arithmetic)
+        model = {**identity, "tokenizer": source.tokenizer.digest}
+        model["layers"] = _describe(recipe.layers)
+        if recipe.adapter is not None:
+            model["adapter"] = recipe.adapter.digest
+        fingerprint = Fingerprint(model, arithmetic)
         lane = Lane(backend, runtime.budget)
         if self.cache_dir is not None:
             from kvgrove.runtime.tiers import open_tiers
@@ -44,13 +60,40 @@ class Blueprint:
                 fingerprint,
                 cache_dir=self.cache_dir,
                 disk=self.disk,
-                name=self.setup.name,
+                name=self.name,
             )
         runtime.open_lane(lane)
-        return Core(self.setup, lane, fingerprint)
+        setup = Setup(
+            self.name,
+            runtime,
+            source.tokenizer,
+            self.grammars,
+            source.vocab_size,
+            context_size,
+            source.eos_ids,
+            self.speculate,
+            source.exact,
+            weakref.WeakMethod(source.check_weights),
+        )
+        return Core(setup, lane, fingerprint)
 
 
-def pick_layers(own: Sequence[int], layers: Any) -> tuple[int, ...]:
+def vary(own: Recipe, layers: Any, adapter: Any, rope_scaling: Any) -> Recipe:
+    """What is None stays as it is."""
+    return Recipe(
+        own.layers if layers is None else _pick_layers(own.layers, layers),
+        own.rope_scaling if rope_scaling is None else read_rope_scaling(rope_scaling),
+        own.adapter if adapter is None else read_adapter(adapter),
+    )
+
+
+def read_rope_scaling(given: Any) -> Mapping[str, Any] | None:
+    if given is not None and not isinstance(given, Mapping):
+        raise refuse("rope_scaling", given, "like {'rope_type': 'linear', 'factor': 4}")
+    return None if given is None else copy.deepcopy(dict(given))
+
+
+def _pick_layers(own: Sequence[int], layers: Any) -> tuple[int, ...]:
     """The model's layers for a variant whose `layers` count those of the engine that makes it."""
     layers = layers.tolist() if hasattr(layers, "tolist") else layers
     if not isinstance(layers, Sequence) or not 1 <= len(layers) <= MOST_LAYERS:

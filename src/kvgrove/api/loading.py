@@ -1,33 +1,35 @@
 """`load`: from a model's name to a running engine."""
 
-import json
 import os
+import re
+import warnings
 from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal
 
 from kvgrove.api import machine
-from kvgrove.api.core import Setup
 from kvgrove.api.engine import Engine
-from kvgrove.api.lanes import Blueprint
-from kvgrove.backends.native import NativeModel
+from kvgrove.api.given_tokenizer import read_given_tokenizer
+from kvgrove.api.lanes import Blueprint, read_rope_scaling
+from kvgrove.api.native_source import NativeSource
+from kvgrove.api.source import Recipe, Request, Source
 from kvgrove.cache.budget import Budget
-from kvgrove.checkpoint import Checkpoint, open_checkpoint
-from kvgrove.checkpoint.fingerprint import digest
+from kvgrove.checkpoint.gguf.files import is_gguf
 from kvgrove.config import byte_size, choice, flag, refuse, whole_number
 from kvgrove.errors import InvalidRequest, ModelError
-from kvgrove.models import build_model
-from kvgrove.models.ops import Model
+from kvgrove.models.settings import Unsupported
 from kvgrove.runtime.thread import Runtime
-from kvgrove.text.tokenizer import Tokenizer
 
-_CHUNK_SIZE = 288
+_INSTALL = "pip install 'kvgrove[torch]'"
+_HUB_GGUF = re.compile(r"[^/]+/[^/]+:.+")
 _LARGEST_CHUNK = 2**20
 _MOST_THREADS = 1024
 _LOGITS_BYTES = 48 << 20  # For one step. This also bounds how many sequences run at once.
 
 
 def load(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Any,
     *,
     memory: int | str | None = None,
     context_size: int | None = None,
@@ -38,8 +40,12 @@ def load(
     cache_dir: str | os.PathLike[str] | None = None,
     disk: int | str = "10GB",
     rope_scaling: Mapping[str, Any] | None = None,
+    quantize: Literal["int8", "int4"] | None = None,
+    backend: Literal["auto", "native", "transformers"] = "auto",
+    device: Any = None,
+    tokenizer: Any = None,
 ) -> Engine:
-    """Load a model from a hub name or a folder.
+    """Load a model from a hub name, a folder or a GGUF file, or use a loaded transformers model.
 
     Args:
         memory: The most KV state in memory, as bytes or like "2GiB". It is taken only as needed.
@@ -52,71 +58,113 @@ def load(
         cache_dir: A folder for the disk tier, which keeps state for other processes.
         disk: The size of that tier.
         rope_scaling: As in config.json, such as {"rope_type": "linear", "factor": 4}.
+        quantize: Pack the weights of a safetensors checkpoint as "int8" or "int4".
+        backend: "auto" is native where it can be, and warns if it must use transformers.
+        device: A torch device for the transformers backend. By default the CPU, or where a loaded
+            model is.
+        tokenizer: From transformers or tokenizers, or a folder. A loaded model needs it.
     """
-    limit = None if memory is None else min(byte_size("memory", memory), machine.total_memory())
+    limit = None if memory is None else byte_size("memory", memory)
     if context_size is not None:
         context_size = whole_number("context_size", context_size, 1)
-    chunk_size = _CHUNK_SIZE if chunk_size is None else whole_number("chunk_size", chunk_size, 1)
+    if chunk_size is not None:
+        chunk_size = whole_number("chunk_size", chunk_size, 1)
     threads = machine.physical_cores() if threads is None else threads
     threads = whole_number("threads", threads, 1, _MOST_THREADS)
     portable = choice("precision", precision, ("auto", "portable")) == "portable"
     speculate, disk = flag("speculate", speculate), byte_size("disk", disk)
     if cache_dir is not None and (not isinstance(cache_dir, str | os.PathLike) or cache_dir == ""):
         raise refuse("cache_dir", cache_dir, "the path of a folder")
-    if rope_scaling is not None and not isinstance(rope_scaling, Mapping):
-        raise refuse("rope_scaling", rope_scaling, "like {'rope_type': 'linear', 'factor': 4}")
-
-    with open_checkpoint(model, lambda config: build_model(config, (), rope_scaling)) as checkpoint:
-        plan = build_model(checkpoint.config, checkpoint, rope_scaling)
-        context_size = _fit_context(plan, context_size)
-        tokenizer = Tokenizer.from_folder(checkpoint.folder)
-        eos_ids = _eos_ids(checkpoint, tokenizer, plan.vocab_size)
-        native = NativeModel(plan, checkpoint, threads, portable)
-        identity = {
-            "weights": checkpoint.weights_digest(),
-            "tokenizer": tokenizer.digest,
-            "config": digest(json.dumps(plan.settings, sort_keys=True)),
-            "rope": plan.rope,
-        }
-
-    budget = Budget(limit or _default_memory(plan, context_size))
-    max_rows = min(max(_LOGITS_BYTES // (4 * plan.vocab_size), 64), 256)
-    runtime = Runtime(budget, min(chunk_size, _LARGEST_CHUNK), max_rows)
-    try:
+    request = Request(
+        context_size,
+        threads,
+        portable,
+        read_rope_scaling(rope_scaling),
+        None if quantize is None else choice("quantize", quantize, ("int8", "int4")),
+        device,
+        None if tokenizer is None else read_given_tokenizer(tokenizer),
+    )
+    source = _open(model, choice("backend", backend, ("auto", "native", "transformers")), request)
+    if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
-        setup = Setup(name, runtime, tokenizer, plan.vocab_size, context_size, eos_ids, speculate)
-        blueprint = Blueprint(setup, native, identity, cache_dir, disk)
-        return Engine(blueprint, tuple(range(len(plan.layers))), base=None)
+    else:
+        name = getattr(model, "name_or_path", None) or type(model).__name__
+        if cache_dir is not None:
+            cache_dir = None
+            warnings.warn(
+                "cache_dir is ignored for a loaded model, whose weights can change. "
+                "Give the model's name or folder to use the disk tier.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    free, total = source.free_and_total_memory()
+    default = max(free // 4, min(source.context_bytes, free * 3 // 4), 64 << 20)
+    budget = Budget(default if limit is None else min(limit, total))
+    max_rows = min(max(_LOGITS_BYTES // (4 * source.vocab_size), 64), 256)
+    runtime = Runtime(budget, min(chunk_size or source.chunk_size, _LARGEST_CHUNK), max_rows)
+    try:
+        blueprint = Blueprint(name, runtime, source, speculate, cache_dir, disk)
+        recipe = Recipe(tuple(range(source.layer_count)), request.rope_scaling)
+        return Engine(blueprint, recipe, base=None)
     except BaseException:
         runtime.close()
         raise
 
 
-def _fit_context(plan: Model, asked: int | None) -> int:
-    if asked is not None and asked > plan.context_size:
-        remedy = "" if plan.rope == "none" else ", or stretch its positions with rope_scaling"
-        raise InvalidRequest(
-            f"context_size is {asked}, but the model has {plan.context_size} positions. "
-            f"Ask for fewer{remedy}."
-        )
-    return asked or plan.context_size
-
-
-def _default_memory(plan: Model, context_size: int) -> int:
-    one_context = len(plan.layers) * plan.kv_heads * plan.head_dim * 4 * (context_size + 64)
-    free = machine.free_memory()
-    return max(free // 4, min(one_context, free * 3 // 4), 64 << 20)
-
-
-def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:
-    """From the first of generation_config.json, config.json and the tokenizer that names any."""
-    sources = (checkpoint.generation_config, checkpoint.config, {"eos_token_id": tokenizer.eos_id})
-    named = (source.get("eos_token_id") for source in sources)
-    given = next((ids for ids in named if ids is not None), [])
-    ids = given if isinstance(given, list) else [given]
-    if not all(type(token) in (int, float) and token % 1 == 0 for token in ids):
+def _open(model: Any, backend: str, request: Request) -> Source:
+    is_named = isinstance(model, str | os.PathLike)
+    if not is_named and not hasattr(model, "named_modules"):
         raise ModelError(
-            f"In the config of {checkpoint.folder}, eos_token_id must be a token id or a list of "
-            f"them, but is {given!r}."
+            f"A model given as {type(model).__name__} is unsupported. Give a hub name, a folder, "
+            "a GGUF file or a loaded transformers model."
         )
-    return frozenset(int(token) for token in ids if 0 <= token < vocab_size)
+    on_cpu = request.device is None or str(request.device).partition(":")[0] == "cpu"
+    if backend == "native" and not (is_named and on_cpu):
+        given = f"device={request.device!r}" if is_named else "a loaded model"
+        raise InvalidRequest(f"The native backend does not take {given}. Omit backend='native'.")
+    if backend == "transformers" or not (is_named and on_cpu):
+        return _open_transformers(model, request)
+    try:
+        return NativeSource(model, request)
+    except Unsupported as error:
+        if _only_native(model, request):
+            raise
+        if backend == "native" or not _has_transformers():
+            setup = "" if _has_transformers() else f", after {_INSTALL}"
+            raise ModelError(f"{error} Try backend='transformers'{setup}.") from None
+        reason = str(error)
+    source = _open_transformers(model, request)
+    warnings.warn(
+        f"{reason} So this model runs on the transformers backend, which is slower and not exact. "
+        "backend='transformers' chooses it without this warning.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    return source
+
+
+def _open_transformers(model: Any, request: Request) -> Source:
+    if needs := _only_native(model, request):
+        raise InvalidRequest(
+            f"{needs} needs the native backend, which runs a named model on the CPU. "
+            "The transformers backend cannot give it."
+        )
+    if not _has_transformers():
+        raise ModelError(f"The transformers backend needs torch and transformers: {_INSTALL}.")
+    from kvgrove.api.transformers_source import TransformersSource
+
+    return TransformersSource(model, request)
+
+
+def _only_native(model: Any, request: Request) -> str | None:
+    path = Path(os.path.expanduser(model) if isinstance(model, str | os.PathLike) else ".")
+    if not os.path.isdir(path) and (_HUB_GGUF.fullmatch(str(path)) or is_gguf(path)):
+        return "A GGUF file"
+    if request.quantize is not None:
+        return f"quantize={request.quantize!r}"
+    return "precision='portable'" if request.portable else None
+
+
+def _has_transformers() -> bool:
+    return bool(find_spec("torch") and find_spec("transformers"))

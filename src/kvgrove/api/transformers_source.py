@@ -1,0 +1,128 @@
+"""Weights in a transformers model. Imported only when that backend is used."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from kvgrove.api import machine
+from kvgrove.api.source import (
+    Opened,
+    Recipe,
+    Request,
+    check_context,
+    plan_identity,
+    read_eos_ids,
+)
+from kvgrove.backends.transformers import loading
+from kvgrove.backends.transformers.backend import TransformersBackend
+from kvgrove.backends.transformers.lora import add_adapter
+from kvgrove.backends.transformers.plug import Plugged
+from kvgrove.backends.transformers.rope import read_positions, set_rope
+from kvgrove.backends.transformers.trial import try_model
+from kvgrove.backends.transformers.twin import make_twin
+from kvgrove.checkpoint import open_checkpoint
+from kvgrove.checkpoint.fingerprint import digest
+from kvgrove.errors import Error, InvalidRequest, StateError
+from kvgrove.models import build_model
+from kvgrove.models.ops import Model
+from kvgrove.text.tokenizer import Tokenizer
+
+# Fields of a config that say nothing of what the model computes.
+_INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "architectures", "use_cache")
+
+
+class TransformersSource:
+    """See `Source`. `model` is a name, a folder or the caller's own model."""
+
+    exact = False
+
+    def __init__(self, model: object, request: Request) -> None:
+        device = None if request.device is None else loading.read_device(request.device)
+        self._request = request
+        self._borrowed = not isinstance(model, str | os.PathLike)
+        if isinstance(model, str | os.PathLike):
+            configs = self._load(model, device or loading.read_device("cpu"))
+        else:
+            configs = self._borrow(loading.borrow_model(model, device))
+        self._kv, self.vocab_size = try_model(self._model)
+        self.eos_ids = read_eos_ids(configs, self.tokenizer, self.vocab_size)
+        self.layer_count = self._kv.layers
+        self.chunk_size = 512 if self._model.device.type == "cpu" else 2048
+        most, identity = self._describe(request.rope_scaling)
+        check_context(request.context_size, most, identity["rope"])
+        self.context_bytes = self._kv.bytes_per_token * ((request.context_size or most) + 64)
+
+    def free_and_total_memory(self) -> tuple[int, int]:
+        own = loading.free_memory(self._model.device)
+        return own or (machine.free_memory(), machine.total_memory())
+
+    def open(self, recipe: Recipe, memory: int) -> Opened:
+        most, identity = self._describe(recipe.rope_scaling)
+        context_size = min(self._request.context_size or most, most)
+        twin = make_twin(self._model)
+        if recipe.adapter is not None:
+            add_adapter(twin, recipe.adapter)
+        twin = make_twin(twin, recipe.layers)
+        set_rope(twin, recipe.rope_scaling, context_size)
+        kv = replace(self._kv, layers=len(recipe.layers))
+        return Opened(
+            TransformersBackend(Plugged(twin), kv, memory, self._request.threads),
+            context_size,
+            {"weights": self._weights, **identity},
+            f"{loading.describe_arithmetic(twin)}, {kv.dtype} KV",
+        )
+
+    def check_weights(self) -> None:
+        if self._borrowed and loading.weights_digest(self._model) != self._weights:
+            raise StateError(
+                "The model's weights have changed since kvgrove.load, so saved state would not "
+                "match them. Load the engine again."
+            )
+
+    def _load(self, name: str | os.PathLike[str], device: Any) -> list[Mapping[str, Any]]:
+        with open_checkpoint(name, loading.read_config) as checkpoint:
+            self.tokenizer = self._request.tokenizer or Tokenizer.from_folder(checkpoint.folder)
+            config = loading.read_config(checkpoint.config)
+            self._model = loading.load_model(checkpoint.folder, config, device)
+            self._fields = checkpoint.config
+            self._names: Collection[str] = frozenset(checkpoint.names)
+            plan = self._plan(None)
+            if plan is not None and plan.tensor_names.issubset(self._names):
+                names = sorted(plan.tensor_names)
+                self._weights = digest(*(checkpoint.tensor(each).digest() for each in names))
+            else:
+                self._weights = loading.weights_digest(self._model)
+            text_config = checkpoint.config.get("text_config") or {}
+            return [checkpoint.generation_config, checkpoint.config, text_config]
+
+    def _borrow(self, model: Any) -> list[Mapping[str, Any]]:
+        if self._request.tokenizer is None:
+            raise InvalidRequest(
+                "A loaded model needs its tokenizer: kvgrove.load(model, tokenizer=tokenizer)."
+            )
+        self.tokenizer = self._request.tokenizer
+        self._model = make_twin(model)
+        self._fields, self._names = model.config.to_dict(), frozenset(model.state_dict())
+        self._weights = loading.weights_digest(self._model)
+        configs = getattr(model, "generation_config", None), model.config.get_text_config()
+        return [config.to_dict() for config in configs if config is not None]
+
+    def _plan(self, rope_scaling: Mapping[str, Any] | None) -> Model | None:
+        """The native backend's view, if it has one: then saved contexts pass between the two."""
+        try:
+            return build_model(self._fields, self._names, rope_scaling, self._request.context_size)
+        except Error:
+            return None
+
+    def _describe(self, rope_scaling: Mapping[str, Any] | None) -> tuple[int, dict[str, str]]:
+        """The longest context, and the fingerprint's config and rope."""
+        if (plan := self._plan(rope_scaling)) is not None:
+            return plan.context_size, plan_identity(plan)
+        config = self._model.config.get_text_config(decoder=True)
+        asked = self._request.context_size
+        most, rope = read_positions(config, self._kv.head_dim, rope_scaling, asked)
+        fields = {name: value for name, value in self._fields.items() if name not in _INCIDENTAL}
+        text = json.dumps(fields, sort_keys=True, default=str)
+        return most, {"config": digest(text), "rope": rope}

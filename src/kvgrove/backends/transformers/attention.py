@@ -1,0 +1,148 @@
+"""Attention over pages, as a function that transformers calls in each layer.
+
+Each bundle of segments gives its rows a partial result and the log of its softmax total. A row's
+parts are then weighed by those totals, which gives the softmax over all its keys.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kvgrove.backends.transformers import segments
+from kvgrove.backends.transformers.pool import Pool
+from kvgrove.batch import PAGE_SIZE, Span
+
+Tensor = torch.Tensor
+
+# Finite, so that a part whose keys are all hidden weighs nothing, where infinity would give NaN.
+_HIDDEN = -1e30
+# The public attention function does not give the totals, and this one is twice as fast as ours.
+_FUSED_ON_CPU = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
+
+
+class Bundle(NamedTuple):
+    rows: Tensor  # [segments, rows]
+    slots: Tensor  # [segments, keys]
+    bias: Tensor | None  # [segments, 1, rows * query heads per KV head, keys]
+
+
+class Layout(NamedTuple):
+    bundles: list[Bundle]
+    parts: Tensor  # [rows, most parts]
+    absent: Tensor  # [rows, most parts, 1, 1]
+
+
+class Step:
+    """The indices of one batch, on the device. The n-th call of `attend` has the n-th KV layer."""
+
+    def __init__(self, spans: Sequence[Span], pool: Pool, device: torch.device) -> None:
+        self.layers_done = 0
+        self._spans, self._pool, self._device = spans, pool, device
+        own = [np.arange(span.start, span.start + len(span.tokens)) for span in spans]
+        self._positions = np.concatenate(own)
+        fresh = [where >= span.write_from for span, where in zip(spans, own, strict=True)]
+        slots = np.concatenate(list(map(segments.slots_of, spans, own)))
+        written = np.flatnonzero(np.concatenate(fresh))
+        pool.prepare((slots[written] // PAGE_SIZE).tolist())
+        self._written_slots = self._moved(slots[written])
+        self._written_rows = None if len(written) == len(slots) else self._moved(written)
+        self._layouts: dict[tuple[int | None, int], Layout] = {}
+
+        stops = np.cumsum([len(span.tokens) for span in spans])
+        wanted = [np.arange(stop - s.wanted, stop) for s, stop in zip(spans, stops, strict=True)]
+        self.wanted = self._moved(np.concatenate(wanted))
+        self.positions = self._moved(self._positions[None])
+        self.tokens = self._moved(np.array([[token for span in spans for token in span.tokens]]))
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """From three of [1, heads, rows, head_dim] to [1, rows, heads, head_dim]."""
+        layer, self.layers_done = self.layers_done, self.layers_done + 1
+        state = torch.stack((key[0].transpose(0, 1), value[0].transpose(0, 1)), 1)
+        if self._written_rows is not None:
+            state = state[self._written_rows]
+        self._pool.store(layer, self._written_slots, state)
+
+        # The query heads that share a KV head count as further rows, so no key is repeated.
+        queries = query[0].unflatten(0, (key.shape[1], -1)).permute(2, 0, 1, 3)
+        layout = self._layout(window, queries.shape[2], query.dtype)
+        pages = self._pool.layers[layer]
+        parts = [_attend_bundle(each, queries, pages, scale, softcap) for each in layout.bundles]
+        output = _merge(layout, parts, sinks)
+        return output.to(query.dtype).flatten(1, 2)[None]
+
+    def _layout(self, window: int | None, group: int, dtype: torch.dtype) -> Layout:
+        if window is not None and window > self._positions.max():
+            window = None
+        if (window, group) not in self._layouts:
+            bundles, parts = segments.lay_out(self._spans, self._positions, window)
+            self._layouts[window, group] = Layout(
+                [self._moved_bundle(bundle, group, dtype) for bundle in bundles],
+                self._moved(np.where(parts < 0, parts[:, :1], parts)),
+                self._moved(parts[:, :, None, None] < 0),
+            )
+        return self._layouts[window, group]
+
+    def _moved_bundle(self, bundle: segments.Bundle, group: int, dtype: torch.dtype) -> Bundle:
+        bias = None
+        if bundle.hidden is not None:
+            hidden = self._moved(bundle.hidden).repeat_interleave(group, 1)[:, None]
+            bias = hidden.to(_working_type(dtype)) * _HIDDEN
+        return Bundle(self._moved(bundle.rows), self._moved(bundle.slots), bias)
+
+    def _moved(self, values: Any) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
+
+
+def _working_type(dtype: torch.dtype) -> torch.dtype:
+    """Scores can overflow f16."""
+    return torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+
+
+def _attend_bundle(
+    bundle: Bundle, queries: Tensor, pages: Tensor, scale: float, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    """Outputs of [padded rows, KV heads, group, head_dim], and their log totals."""
+    dtype, rows = _working_type(queries.dtype), bundle.rows.shape[1]
+    query = queries[bundle.rows].transpose(1, 2).flatten(2, 3).to(dtype)
+    state = pages.index_select(0, bundle.slots.flatten()).unflatten(0, bundle.slots.shape)
+    key, value = state.permute(2, 0, 3, 1, 4).to(dtype, memory_format=torch.contiguous_format)
+    if _FUSED_ON_CPU is not None and softcap is None and query.device.type == "cpu":
+        output, totals = _FUSED_ON_CPU(query, key, value, attn_mask=bundle.bias, scale=scale)
+    else:
+        scores = (query @ key.transpose(2, 3)).float().mul_(scale)
+        if softcap is not None:
+            scores.div_(softcap).tanh_().mul_(softcap)
+        if bundle.bias is not None:
+            scores += bundle.bias
+        top = scores.amax(3, keepdim=True)
+        sums = scores.sub_(top).exp_().sum(3, keepdim=True)
+        output, totals = (scores.to(dtype) @ value) / sums, (top + sums.log()).squeeze(3)
+    return (
+        output.unflatten(2, (rows, -1)).transpose(1, 2).flatten(0, 1),
+        totals.unflatten(2, (rows, -1)).transpose(1, 2).flatten(0, 1),
+    )
+
+
+def _merge(layout: Layout, parts: list[tuple[Tensor, Tensor]], sinks: Tensor | None) -> Tensor:
+    """A sink is a learned score for each head, which takes its share of the softmax."""
+    outputs = torch.cat([output for output, _ in parts])[layout.parts]
+    if layout.parts.shape[1] == 1 and sinks is None:
+        return outputs[:, 0]
+    totals = torch.cat([total for _, total in parts])[layout.parts]
+    totals.masked_fill_(layout.absent, -math.inf)
+    total = totals.logsumexp(1, keepdim=True)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks.float().reshape(total.shape[2:]))
+    return (outputs * (totals - total).exp()[..., None]).sum(1)

@@ -1,0 +1,67 @@
+"""Runs steps through a transformers model: one forward pass each, on a flat batch."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvgrove.backends.native.targets import choose_kernels
+from kvgrove.backends.transformers.attention import Step
+from kvgrove.backends.transformers.plug import Plugged
+from kvgrove.backends.transformers.pool import Pool
+from kvgrove.batch import KvShape, Logits, Span
+from kvgrove.errors import ModelError
+
+
+class TransformersBackend:
+    """A twin with a pool of up to `memory` bytes. See `Backend`."""
+
+    def __init__(self, model: Plugged, kv: KvShape, memory: int, threads: int | None) -> None:
+        self.kv = kv
+        self._device = model.twin.device
+        self.pool = Pool(kv, memory, self._device)
+        self.page_bytes = self.pool.page_bytes
+        self.draw = choose_kernels(False).target.draw
+        self._model = model
+        self._threads = threads
+        # A thread takes torch's default when it first asks. Let the caller's ask before we set it.
+        torch.get_num_threads()
+
+    def run(self, spans: Sequence[Span]) -> Logits:
+        if self._threads not in (None, torch.get_num_threads()):
+            torch.set_num_threads(self._threads)
+        with torch.inference_mode():
+            logits = self.forward(spans)
+            top, best = logits.max(1)
+            log_total = (logits - top[:, None]).exp_().sum(1).log_()
+            values, top, log_total = (each.cpu().numpy() for each in (logits, top, log_total))
+            return Logits(values, best.tolist(), top, log_total)
+
+    def forward(self, spans: Sequence[Span]) -> torch.Tensor:
+        """The wanted logits, on the device. Call it in inference mode."""
+        step = Step(spans, self.pool, self._device)
+        logits = self._model.logits(step.tokens, step.positions, step.wanted, step.attend)
+        if step.layers_done != self.kv.layers:
+            raise ModelError(f"The model ran {step.layers_done} of its {self.kv.layers} layers.")
+        return logits.float().contiguous()
+
+    def copy_page(self, source: int, target: int) -> None:
+        with torch.inference_mode():
+            self.pool.copy(source, target)
+
+    def read_slots(self, page: int, first: int, out: NDArray[np.uint16]) -> None:
+        with torch.inference_mode():
+            self.pool.read(page, first, out)
+
+    def write_slots(self, page: int, first: int, state: NDArray[np.uint16]) -> None:
+        with torch.inference_mode():
+            self.pool.write(page, first, state)
+
+    def release_pages(self, pages: Iterable[int]) -> None:
+        with torch.inference_mode():
+            self.pool.release(pages)
+
+    def close(self) -> None:
+        """Free the memory now: a closed engine may stay referenced for long."""
+        del self.pool, self._model

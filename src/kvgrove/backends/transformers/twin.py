@@ -1,0 +1,77 @@
+"""A second tree of modules over a model's weights, so that the model itself is never changed."""
+
+import copy
+from collections.abc import Sequence
+from types import MethodType
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from kvgrove.errors import ModelError
+
+Module = Any
+
+
+def make_twin(model: Module, layers: Sequence[int] | None = None) -> Module:
+    """It has its own configs, is in eval mode, and copies no tensor. Forward hooks still run."""
+    configs: dict[int, Any] = {}
+    twin = _twin_of(model, configs)
+    config = twin.config.get_text_config(decoder=True)
+    if layers is not None and list(layers) != list(range(config.num_hidden_layers)):
+        name = stack_name(model)
+        stack = model.get_submodule(name)
+        picked = torch.nn.ModuleList([_twin_of(stack[layer], configs) for layer in layers])
+        replace_module(twin, name, picked)
+        if kinds := getattr(config, "layer_types", None):
+            config.layer_types = [kinds[layer] for layer in layers]
+        config.num_hidden_layers = len(layers)
+    return twin
+
+
+def stack_name(model: Module) -> str:
+    """The name of the list of decoder layers."""
+    count, decoder = (
+        model.config.get_text_config(decoder=True).num_hidden_layers,
+        model.get_decoder(),
+    )
+    inside = {id(module) for module in decoder.modules()}
+    for name, module in model.named_modules():
+        if (
+            isinstance(module, torch.nn.ModuleList)
+            and len(module) == count
+            and id(module) in inside
+        ):
+            return str(name)
+    raise ModelError(
+        f"{type(model).__name__} has no plain list of layers, so a variant cannot rearrange them."
+    )
+
+
+def replace_module(root: Module, name: str, module: Module) -> None:
+    parent, _, child = name.rpartition(".")
+    setattr(root.get_submodule(parent), child, module)
+
+
+def _twin_of(module: Module, configs: dict[int, Any]) -> Module:
+    twin = object.__new__(type(module))
+    fields = vars(twin)
+    fields.update(vars(module))
+    for name, value in vars(module).items():
+        if isinstance(value, PreTrainedConfig):
+            fields[name] = copy.deepcopy(value, configs)
+        elif isinstance(value, MethodType) and value.__self__ is module:
+            fields[name] = MethodType(value.__func__, twin)
+    # Compiled calls and accelerate's wrappers are bound to the original.
+    fields.pop("_compiled_call_impl", None)
+    if fields.pop("_hf_hook", None) is not None:
+        fields.pop("forward", None)
+    children = module._modules.items()
+    fields.update(
+        training=False,
+        _parameters=dict(module._parameters),
+        _buffers=dict(module._buffers),
+        _non_persistent_buffers_set=set(module._non_persistent_buffers_set),
+        _modules={name: c if c is None else _twin_of(c, configs) for name, c in children},
+    )
+    return twin
