@@ -123,7 +123,7 @@ def test_banning_every_token(engine):
         engine.generate(PROMPT, logit_bias=dict.fromkeys(range(VOCAB_SIZE), -math.inf))
 
 
-@pytest.mark.parametrize("count", [-1, 1.5, "2", None])
+@pytest.mark.parametrize("count", [-1, 1.5, "2", None, 10**12])
 def test_a_bad_number_of_samples(engine, count):
     assert_refused(engine, "sample", PROMPT, n=count, match=r"\bn\b")
 
@@ -210,7 +210,7 @@ extreme = st.floats() | st.floats(0, 2) | st.sampled_from([5e-324, 1e-45, 3e38, 
         },
     )
 )
-def test_extreme_settings_are_refused_or_give_real_tokens(engine, keywords):
+def test_extreme_settings_are_refused_or_give_valid_tokens(engine, keywords):
     try:
         reply = engine.generate(PROMPT, max_tokens=4, seed=0, ignore_eos=True, **keywords)
     except kvgrove.InvalidRequest:

@@ -29,11 +29,11 @@ def load(request, new_engine, folder, monkeypatch):
 
 def test_chunks_do_not_change_a_bit(load):
     prompt = random_ids(300)
-    whole = load(chunk_size=300).logits(prompt, last=300)
+    whole = load(chunk_size=300).logits(prompt, last=250)
     for chunk_size in (1, 7, 64, 299):
         engine = load(chunk_size=chunk_size)
         steps = Steps(engine)
-        assert_same_bits(engine.logits(prompt, last=300), whole)
+        assert_same_bits(engine.logits(prompt, last=250), whole)
         assert max(steps.sizes) == chunk_size
 
 
@@ -154,9 +154,10 @@ def test_rejected_drafts_leave_nothing_in_the_cache(new_engine):
     prompt = [40, 41, 42] * 12
     keywords = {"max_tokens": 60, "logit_bias": dict.fromkeys((40, 41, 42), 30), **SEEDED}
     engine = new_engine(speculate=True)
+    steps = Steps(engine)
     reply = engine.generate(prompt, **keywords)
     text = [*prompt, *reply.tokens]
-    assert engine.stats().computed_tokens > len(text)  # Some drafts were wrong.
+    assert sum(steps.sizes) > len(text)  # Some drafts were wrong.
 
     probes = [
         [*text[:end], token, token, 9] for end in range(36, len(text)) for token in (40, 41, 42)

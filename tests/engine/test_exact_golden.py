@@ -19,14 +19,14 @@ from tests.support.tiny import random_ids
 PORTABLE = {
     1: {
         "llama": "5d706a32a9cb255f",
-        "llama-odd": "f835ac27c3a531b1",
-        "llama-wide": "367ee59a9c619c30",
+        "llama-odd": "aa59f92a15420898",
+        "llama-wide": "81a44ed2a91524a2",
         "gpt2-odd": "853b92f05e549356",
         "smollm": "32807ffc79fec9dc",
         "gpt2": "0fa6e4ebe2506e2c",
     }
 }
-EMULATED_BF16 = {1: {"llama": "1d9d21b272f979cf", "llama-wide": "69b28f72b5d19bb8"}}
+EMULATED_BF16 = {1: {"llama": "1d9d21b272f979cf", "llama-wide": "82c06ec32c6d5642"}}
 SEEDED_TOKENS = {1: [[411, 329, 370, 198, 422, 181], [285, 245, 43, 156, 177, 18]]}
 
 TARGETS = [name for name in _core.supported_targets() if not name.endswith("_bf16")]

@@ -71,6 +71,7 @@ def test_greedy_decoding_takes_the_largest_adjusted_logit(engine, keywords):
         {"temperature": 0.4},
         {"temperature": 3},
         {"temperature": 1, "top_k": 5},
+        {"temperature": 1, "top_k": 10**12},
         {"temperature": 1, "top_p": 0.3},
         {"temperature": 0.5, "top_p": 0.7},
         {"temperature": 1, "min_p": 0.3},
@@ -108,7 +109,7 @@ def test_the_narrowest_settings_are_greedy(engine, keywords):
     assert_same_reply(reply, engine.generate(PROMPT, max_tokens=20))
 
 
-@pytest.mark.parametrize("keywords", [{"top_k": 10**12}, {"top_p": 1}, {"min_p": 0}], ids=str)
+@pytest.mark.parametrize("keywords", [{"top_k": 0}, {"top_p": 1}, {"min_p": 0}], ids=str)
 def test_the_widest_settings_change_nothing(engine, keywords):
     seeded = {"max_tokens": 20, "temperature": 1, "seed": 4}
     reply = engine.generate(PROMPT, **seeded, **keywords)

@@ -3,7 +3,7 @@
 SHAPES = {
     "llama": {},
     "llama-odd": {  # No size is a multiple of a vector's width.
-        "hidden": 50,
+        "hidden": 54,
         "heads": 6,
         "kv_heads": 2,
         "head_dim": 10,
@@ -16,7 +16,7 @@ SHAPES = {
         "mlp_bias": True,
     },
     "llama-wide": {  # Heads of several panels, all on one KV head.
-        "hidden": 130,
+        "hidden": 129,
         "heads": 3,
         "kv_heads": 1,
         "head_dim": 80,
