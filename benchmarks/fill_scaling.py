@@ -1,4 +1,4 @@
-"""How `fill` scales with its rows, and what it costs over a bare batch of logits.
+"""How `fill` scales with its rows, and what it and `score` cost over a bare batch of logits.
 
 python -m benchmarks.fill_scaling rows     # kvgrove fill on 1,000 and 10,000 rows; a tiny model
 python -m benchmarks.fill_scaling rubric   # 64 items behind 2,000 tokens; SmolLM2-135M
@@ -65,29 +65,33 @@ def measure_command(arguments: list[str]) -> tuple[float, int]:
 
 
 def rate_behind_rubric(model: str) -> None:
-    """Both get the same items over the same warm rubric, and nothing else in the cache."""
+    """All get the same items over the same warm rubric, and nothing else in the cache."""
     warnings.simplefilter("ignore", UserWarning)
     with open_checkpoint(model) as checkpoint:
         tokens = natural_tokens(checkpoint.folder)
     with kvgrove.load(model) as engine:
         rubric = engine.detokenize(list(islice(tokens, 2000))).rstrip() + "\nItem:"
         items = [engine.detokenize(list(islice(tokens, 36))) for _ in range(64)]
-        form = rubric.replace("{", "{{").replace("}", "}}") + " {item}\nRating: {rating:0..9}"
+        form = rubric.replace("{", "{{").replace("}", "}}") + " {item}\nRating: {rating:0..10}"
         prompts = [engine.tokenize(f"{rubric} {item}\nRating: ") for item in items]
+        head = engine.context(rubric)
         ways = {
             "logits": lambda: engine.logits(prompts),
+            "score": lambda: engine.score([head + f" {i}\nRating: " for i in items], range(11)),
             "fill": lambda: list(engine.fill(form, ({"item": item} for item in items))),
         }
         seconds = {}
-        with engine.context(rubric).pin():
+        with head.pin():
             for name, way in ways.items():
                 engine.clear()
                 before, start = engine.stats().computed_tokens, time.perf_counter()
                 way()
                 seconds[name] = time.perf_counter() - start
                 computed = engine.stats().computed_tokens - before
-                print(f"{name:8} {seconds[name]:6.2f} s {computed:7,} tokens computed")
-    print(f"fill takes {seconds['fill'] / seconds['logits']:.2f} times as long")
+                ratio = seconds[name] / seconds["logits"]
+                print(
+                    f"{name:8} {seconds[name]:6.2f} s {ratio:5.2f}x {computed:7,} tokens computed"
+                )
 
 
 def main() -> None:

@@ -63,7 +63,7 @@ def test_ctrl_c_ends_a_streaming_reply_cleanly(long_reply):
 
     assert process.returncode == 130
     assert len(out) < 8000
-    assert err.decode().splitlines()[-1].endswith("interrupted")
+    assert b"Interrupted" in err
     assert b"Traceback" not in err
 
 

@@ -27,9 +27,10 @@ def test_the_reply_goes_to_stdout_and_one_line_on_reuse_and_speed_to_stderr(run,
     assert result[:2] == (0, expected.text.removesuffix("\n") + "\n")
     assert re.fullmatch(
         rf"0 of {expected.prompt_tokens} prompt tokens reused \(0%\); "
-        r"40 generated at [\d,.]+ tokens/s; cut at --max-tokens",
+        r"40 generated at [\d,.]+ tokens/s",
         result.err.splitlines()[-1],
     )
+    assert "Cut short at --max-tokens" in result.err
 
 
 def test_json_has_the_fields_of_the_reply(generate, engine):

@@ -8,7 +8,7 @@ import pytest
 from tests.support.checks import wait_until
 from tests.support.commands import assert_refused, start
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* at .*line")
+pytestmark = pytest.mark.filterwarnings("ignore::kvgrove.api.scores.LowMassWarning")
 
 FORM = "Review: {review}\nStars: {stars:1..5}\nWhy: {why:text(3)}\n"
 
@@ -51,7 +51,7 @@ def test_a_run_stopped_midway_and_resumed_equals_an_unbroken_one(fill, tiny_flag
     write_rows(300)
     out = Path("out.csv")
     with start(["fill", "form.txt", "rows.csv", "-o", out, *tiny_flags]) as process:
-        wait_until(lambda: out.exists() and out.stat().st_size > 500)
+        wait_until(lambda: process.poll() or (out.exists() and out.stat().st_size > 500))
         process.send_signal(stop)
         assert b"Traceback" not in process.communicate()[1]
     partial = out.read_bytes()

@@ -1,9 +1,10 @@
 import json
+import warnings
 from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::kvgrove.api.scores.LowMassWarning")
 
 
 def test_each_option_gets_a_bar_as_long_as_its_probability(run, engine, monkeypatch):
@@ -35,8 +36,8 @@ def test_spaces_in_an_option_can_be_seen(run):
     assert [line[:6] for line in lines] == ["' yes'", "yes   "]
 
 
-@pytest.mark.filterwarnings("default")
 def test_a_low_mass_is_a_plain_warning(run):
+    warnings.simplefilter("default")
     result = run("score", "Well?", "--options", "ABCD|EFGH")
     assert result.status == 0
     assert result.err.startswith("warning: ")

@@ -35,7 +35,7 @@ def test_chat_goes_on_after_ctrl_c_and_after_an_error(tiny_model):
         screen = "\n".join(terminal.lines())
 
     assert terminal.process.returncode == 0
-    assert re.search(r"interrupted\n.*Took back 'Hi'.*error: There is no reply", screen, re.DOTALL)
+    assert re.search(r"Interrupted.*Took back 'Hi'.*error: There is no reply", screen, re.DOTALL)
 
 
 def test_a_long_prefill_shows_progress_in_a_log_too(capsys, monkeypatch):

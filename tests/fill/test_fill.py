@@ -8,7 +8,7 @@ import kvgrove
 from tests.support.checks import work
 
 # A random model gives every option a low mass.
-pytestmark = pytest.mark.filterwarnings("ignore:.* at .*line")
+pytestmark = pytest.mark.filterwarnings("ignore::kvgrove.api.scores.LowMassWarning")
 
 FORM = "Review: {review}\nMood: {mood:good|bad}\nStars: {stars:1..5}\nWhy: {why:text(6)}\n"
 CHAT = [
@@ -38,9 +38,9 @@ def test_a_row_is_the_template_with_its_values_tokenized_in_one_piece(engine):
 
 def test_choices_and_ranges_are_what_score_gives(engine):
     row = one(engine, "Review: {review}\nMood: {mood:good|bad}\n{stars:0..10}", {"review": "so"})
-    with pytest.warns(UserWarning, match="."):
+    with pytest.warns(UserWarning, match="probability"):
         mood = engine.score("Review: so\nMood: ", ["good", "bad"])
-    with pytest.warns(UserWarning, match="."):
+    with pytest.warns(UserWarning, match="probability"):
         stars = engine.score(f"Review: so\nMood: {mood.best}\n", range(11))
 
     assert row.values == {"mood": mood.best, "stars": stars.best}

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.checks import work
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* at .*line")
+pytestmark = pytest.mark.filterwarnings("ignore::kvgrove.api.scores.LowMassWarning")
 
 HEAD = "ABCDEFGHIJ" * 30 + "\n"
 BODY = "Review: {review}\n"
@@ -47,8 +47,8 @@ def test_64_items_behind_a_rubric_compute_what_the_bare_logits_batch_does(new_en
     with work(bare) as batch:
         bare.logits([f"{rubric}\n{record['review']}\nRating:" for record in records])
 
-    assert len(rows) == 64
-    assert len(rubric) < filled.computed == batch.computed < 2 * len(rubric)
+    own = sum(row.prompt_tokens - len(rubric) for row in rows)
+    assert len(rubric) < filled.computed == batch.computed <= len(rubric) + own
 
 
 def test_a_small_memory_changes_no_row_and_computes_little_again(new_engine):

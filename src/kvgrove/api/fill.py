@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from kvgrove.api.context import Context, chat_context, new_context
-from kvgrove.api.scores import Scores
+from kvgrove.api.scores import LowMassWarning, Scores
 from kvgrove.api.slots import Answer, Question, ask, check
 from kvgrove.api.template import Choice, FreeText, Part, Template, Value, parse_template
 from kvgrove.errors import CacheFull, ContextOverflow, Error, InvalidRequest
@@ -68,7 +68,7 @@ def _rows(form: _Form, records: Iterator[object], on_error: str) -> Iterator[Row
     while True:
         drafts, failure = form.begin_batch(records, size)
         for warning in form.complete(drafts):
-            warnings.warn(warning, stacklevel=2)
+            warnings.warn(warning, LowMassWarning, stacklevel=2)
         for draft in drafts:
             if draft.error and on_error == "raise":
                 raise type(draft.error)(f"Record {index}: {draft.error}")
@@ -97,10 +97,11 @@ class _Draft:
             if cached_tokens >= prompt_tokens - _RECOMPUTED:
                 cached_tokens = answer.cached_tokens
             prompt_tokens = answer.prompt_tokens
+        source = self.context._transcript.source  # Unlike the decoded tokens, it has no BOS.
         return Row(
             {name: answer.value for name, answer in self.answers.items()},
             {name: answer.scores for name, answer in self.answers.items() if answer.scores},
-            self.context._transcript.source or "",
+            "" if source is None else source.whole(),
             self.context,
             prompt_tokens,
             cached_tokens,

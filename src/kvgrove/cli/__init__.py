@@ -6,11 +6,10 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.util import find_spec
 
 import typer
 
-from kvgrove.cli import chat, fill, generate, score
+from kvgrove.cli import cache, chat, fill, generate, score, serve
 from kvgrove.cli.status import report
 from kvgrove.errors import Error
 
@@ -70,16 +69,9 @@ def _build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    for command in (generate.generate, chat.chat, score.score, fill.fill):
+    for command in (generate.generate, chat.chat, score.score, fill.fill, serve.serve):
         app.command()(command)
-    if find_spec("kvgrove.cli.cache"):
-        from kvgrove.cli import cache
-
-        app.add_typer(cache.app, name="cache")
-    if find_spec("kvgrove.cli.serve"):
-        from kvgrove.cli import serve
-
-        app.command()(serve.serve)
+    app.add_typer(cache.app, name="cache")
     return app
 
 

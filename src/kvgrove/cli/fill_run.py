@@ -54,9 +54,11 @@ class FillRun:
                     "input": records.digest,
                 }
                 with self._writer(template, records, format, added, made_from) as (write, done):
-                    tally = _Tally(records.count, done)
+                    tally = _Tally(engine, records.count, done)
                     self._fill(engine, source, records, write, tally)
-        note(tally.summary() + (f"; written to {path}" if path else ""))
+        if path:
+            note(f"Wrote {path}.")
+        note(tally.summary())
         if tally.failed:
             raise InvalidRequest(f"{_rows(tally.failed)} failed; the slots there are empty.")
 
@@ -126,12 +128,14 @@ class FillRun:
                         write(record, row)
                         tally.count(row)
         except KeyboardInterrupt:
-            note(tally.summary() + "; interrupted" + ": --resume goes on" * bool(self.output))
+            note("Interrupted. Go on with --resume." if self.output else "Interrupted.")
+            note(tally.summary())
             raise
 
 
 class _Tally:
-    def __init__(self, total: int, earlier: int) -> None:
+    def __init__(self, engine: "Engine", total: int, earlier: int) -> None:
+        self._engine = engine
         self._pace = Pace()
         self._total = total
         self._filled = self._prompt_tokens = self._cached_tokens = 0
@@ -150,7 +154,9 @@ class _Tally:
 
     def progress(self) -> str:
         done = self.earlier + self._filled
-        return f"{gauge(done, self._total)} {done:,}/{self._total:,} rows{self._speed}"
+        # A long head comes before the first row, and should not look like a hang.
+        detail = self._speed or f", {self._engine.stats().computed_tokens:,} tokens computed"
+        return f"{gauge(done, self._total)} {done:,}/{self._total:,} rows{detail}"
 
     def summary(self) -> str:
         earlier = f" after {self.earlier:,} done earlier" if self.earlier else ""

@@ -89,7 +89,8 @@ def flag(
 ) -> inspect.Parameter:
     """Describe one flag of a group."""
     option = typer.Option(*spellings, metavar=metavar, help=help, show_default=default is not None)
-    annotation = Annotated[kind | None if default is None else kind, option]
+    value = kind | None if default is None else kind
+    annotation: Any = Annotated[value, option]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )

@@ -75,13 +75,12 @@ def print_reply(
         reply = job.result()
     if as_json:
         print_json({field: getattr(reply, field) for field in _FIELDS})
-    parts = [reused(reply.cached_tokens, reply.prompt_tokens), timer.summary(len(reply.tokens))]
     if reply.finish_reason == "cancelled":
-        parts.append("interrupted")
+        note("Interrupted.")
     elif reply.finish_reason == "length" and sampling["max_tokens"]:
         full = len(reply.tokens) < sampling["max_tokens"]
-        parts.append("cut: the context is full" if full else "cut at --max-tokens")
-    note("; ".join(parts))
+        note("Cut short: the context is full." if full else "Cut short at --max-tokens.")
+    note(f"{reused(reply.cached_tokens, reply.prompt_tokens)}; {timer.summary(len(reply.tokens))}")
     return reply
 
 

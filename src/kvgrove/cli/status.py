@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from textwrap import TextWrapper
 
 import typer
 
@@ -55,9 +56,9 @@ class Progress:
 
     def _draw(self, text: str) -> None:
         if self._redraws:
-            width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            line = text[: _terminal_width() - 1]
             # The cursor waits at the start, where a warning overwrites the line.
-            print(_CLEAR_LINE + text[: width - 1], end="\r", file=sys.stderr, flush=True)
+            print(_CLEAR_LINE + line, end="\r", file=sys.stderr, flush=True)
             self._drawn = True
         else:
             print(text, file=sys.stderr, flush=True)
@@ -132,8 +133,16 @@ def note(text: str) -> None:
 
 def report(kind: str, message: object) -> None:
     """Print an error or a warning."""
+    lines = f"{kind}: {message}".split("\n")
+    if sys.stderr.isatty():  # Wrap between words, but keep paths and flags whole.
+        wrap = TextWrapper(_terminal_width(), break_long_words=False, break_on_hyphens=False)
+        lines = list(map(wrap.fill, lines))
     label = typer.style(f"{kind}:", fg="red" if kind == "error" else "yellow", bold=True)
-    typer.echo(f"{label} {message}", err=True)
+    typer.echo(label + "\n".join(lines).removeprefix(f"{kind}:"), err=True)
+
+
+def _terminal_width() -> int:
+    return os.get_terminal_size(sys.stderr.fileno()).columns or 80
 
 
 def _can_print_blocks() -> bool:

@@ -55,7 +55,7 @@ def _find_layout(file: IO[str], fields: Sequence[str]) -> _Layout:
             for start in range(len(lines[:_HEADER_WITHIN_LINES]))
             for each in _SEPARATORS
         ),
-        key=lambda place: _header_rank(lines, *place, wanted),
+        key=lambda place: _header_rank(lines, place[0], place[1], wanted),
     )
     header = next(csv.reader(lines[start:], delimiter=separator))
     later = [cell for cell in header[1:] if cell.strip()]

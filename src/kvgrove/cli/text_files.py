@@ -87,7 +87,7 @@ def _encoding_of(raw: IO[bytes], name: str, given: str | None) -> str:
         raise InvalidRequest(
             f"{name} is a workbook, a document or an archive. Save it as CSV or plain text."
         )
-    encoding = json.detect_encoding(start)  # By the BOM, or by the zeros of UTF-16.
+    encoding: str = json.detect_encoding(start)  # By the BOM, or by the zeros of UTF-16.
     if given and encoding == "utf-8":
         encoding = _known(given)
     line = _first_bad_line(raw, encoding)
