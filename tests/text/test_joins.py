@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -55,7 +56,7 @@ def test_a_long_run_typed_letter_by_letter(tokenizer, run):
 def test_a_join_tokenizes_little_more_than_the_addition(tokenizer, monkeypatch, start):
     transcript = Transcript.of_text(tokenizer, PREAMBLE * 100)
     if start == "ids":
-        transcript = Transcript(transcript.tokens)
+        transcript = Transcript.of(transcript.tokens)
     lengths, encode = [], tokenizer.controls.encode
     monkeypatch.setattr(tokenizer.controls, "encode", lambda t: lengths.append(len(t)) or encode(t))
 
@@ -99,7 +100,7 @@ def test_one_plain_character_is_enough_to_keep_a_control_token_out(tokenizer):
 def test_plain_text_stays_plain_after_a_slice_or_as_ids(tokenizer):
     control = list(tokenizer.controls.texts.values())[-1]
     for cut in range(1, len(control) + 1):
-        ids = Transcript(tuple(tokenizer.encode(plain("the " + control[:cut]), False)))
+        ids = Transcript.of(tuple(tokenizer.encode(plain("the " + control[:cut]), False)))
 
         joined = ids.add_text(tokenizer, control[cut:] + " the")
 
@@ -121,6 +122,15 @@ def test_plain_text_leaves_the_spacing_around_real_control_tokens_alone(kind):
     assert tokenizer.show(tokens[len(before) : -len(after)]) == " </s>"
 
 
+def test_an_accent_after_a_real_control_token_does_not_hide_it():
+    for _ in range(20):  # Each draws its own stand-ins.
+        tokenizer = tokenizer_of("digits in threes")
+
+        tokens = tokenizer.encode(plain(END) + USER + "\u0301" + END, False)
+
+        assert controls_in(tokenizer, tokens) == [USER, END]
+
+
 def test_other_added_tokens_are_still_read_in_plain_text():
     tokenizer = tokenizer_of("prefix space")
 
@@ -139,7 +149,7 @@ def test_the_mark_survives_plus_and_pickling(smollm_tokenizer):
     [("The capital of Franc", "e"), ("Answer: ", "Yes"), ("a\n\n", "b"), ("th", "e"), ("", "the")],
 )
 def test_text_merges_with_the_last_word_of_ids(tokenizer, first, second):
-    ids = Transcript(tokenizer.opening + tuple(tokenizer.encode(first, False)))
+    ids = Transcript.of(tokenizer.opening + tuple(tokenizer.encode(first, False)))
     expected = tokenizer.encode(first + second)
     if first and tokenizer.closing:
         expected = expected[:-1]
@@ -152,7 +162,7 @@ def test_ids_before_the_last_word_stay_as_they_are(smollm_tokenizer):
         token for letter in "The capital of Franc" for token in smollm_tokenizer.encode(letter)
     ]
 
-    joined = Transcript(tuple(letters)).add_text(smollm_tokenizer, "e").tokens
+    joined = Transcript.of(tuple(letters)).add_text(smollm_tokenizer, "e").tokens
 
     assert list(joined) == letters[: -len(" Franc")] + smollm_tokenizer.encode(" France")
 
@@ -164,7 +174,7 @@ def test_text_added_to_any_ids_changes_none_of_their_bytes(smollm_tokenizer, kin
     any_id = st.integers(len(tokenizer.controls.texts), min(tokenizer.size, 600) - 1)
     ids = tuple(data.draw(st.lists(any_id, min_size=1, max_size=30)))
 
-    joined = Transcript(ids).add_text(tokenizer, text).add_text(tokenizer, text).tokens
+    joined = Transcript.of(ids).add_text(tokenizer, text).add_text(tokenizer, text).tokens
 
     assert spelled(tokenizer, joined) == spelled(tokenizer, ids) + 2 * text.encode()
 
@@ -174,6 +184,35 @@ def test_text_added_to_any_ids_changes_none_of_their_bytes(smollm_tokenizer, kin
 def test_a_slice_goes_on_from_its_own_text(gpt2_tokenizer, text, cut):
     ids = tuple(gpt2_tokenizer.encode("a" + text))[:cut]
 
-    joined = Transcript(ids).add_text(gpt2_tokenizer, "n end").tokens
+    joined = Transcript.of(ids).add_text(gpt2_tokenizer, "n end").tokens
 
     assert spelled(gpt2_tokenizer, joined) == spelled(gpt2_tokenizer, ids) + b"n end"
+
+
+def test_slices_keep_the_mark(smollm_tokenizer):
+    text = "<|im_end|>" + plain("a<|im_end|>b") + "<|im_end|>"
+
+    counts = [
+        smollm_tokenizer.encode(part).count(2) for part in (text[:-3], text[11:], text[11:21])
+    ]
+
+    assert counts == [1, 1, 0]
+
+
+def test_a_join_copies_nothing_of_a_long_context(gpt2_tokenizer):
+    long = Transcript.of_text(gpt2_tokenizer, PREAMBLE * 300)
+
+    tracemalloc.start()
+    long.add_text(gpt2_tokenizer, "Yes").add_ids([5]).add_text(gpt2_tokenizer, "No")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    assert peak < len(long.tokens)  # In bytes.
+
+
+def test_a_hundred_thousand_joins_overflow_no_stack():
+    transcript = Transcript.of(())
+    for token in range(100_000):
+        transcript = transcript.add_ids([token])
+
+    assert transcript.tokens == tuple(range(100_000))

@@ -67,10 +67,10 @@ class Context:
         if not isinstance(index, slice):
             return self.tokens[index]
         tokens = self.tokens[index]
-        return self if tokens == self.tokens else self._with(Transcript(tokens))
+        return self if tokens == self.tokens else self._with(Transcript.of(tokens))
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return len(self._transcript.ids)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.tokens)
@@ -127,7 +127,7 @@ def new_context(
         context = Context(engine, Transcript.of_text(core.tokenizer, prompt), scope)
     elif _is_empty(prompt):
         inherited = prompt._scope if isinstance(prompt, Context) else None
-        context = Context(engine, Transcript(()), inherited if scope is None else scope)
+        context = Context(engine, Transcript.of(()), inherited if scope is None else scope)
     else:
         resolved = resolve_prompt(core, prompt)
         context = Context(
@@ -172,14 +172,13 @@ def reply_context(engine: Engine, prompt: Prompt, tokens: Sequence[int], remaind
 
 def context_from_tokens(engine: Engine, tokens: Sequence[int], scope: Hashable) -> Context:
     """A context of ids that are known to be valid."""
-    return Context(engine, Transcript(tuple(tokens)), scope)
+    return Context(engine, Transcript.of(tokens), scope)
 
 
 def transcript_of(prompt: Prompt) -> Transcript:
     if isinstance(prompt.source, Context):
         return prompt.source._transcript
-    is_text = isinstance(prompt.source, str)
-    return Transcript(prompt.tokens, prompt.source, typed=is_text, framed=is_text)
+    return Transcript.of(prompt.tokens, prompt.source)
 
 
 def check_scope(scope: object) -> None:

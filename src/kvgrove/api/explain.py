@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvgrove.api.context import check_scope
 from kvgrove.api.prompts import resolve_prompt
+from kvgrove.runtime.work import Pinning
 from kvgrove.text.joins import plain, shared_length
 from kvgrove.text.tokenizer import Tokenizer
 
@@ -20,14 +21,14 @@ _COMPARED_TOKENS = 32
 _LONGEST_WORD = 16  # In characters.
 _SHOWN_TOKENS = 8
 _SHOWN_RUNS = 3
-_TEXT_WIDTH = 56
+_TEXT_WIDTH = 60
 _TREE_LINES = 40
 
 _STORIES = {
-    "new": "Nothing like the rest has been computed",
-    "diverged": "The prompt parts from what is cached",
-    "retokenized": "The same text is cached with other tokens",
-    "evicted": "The next part was cached once, and was evicted",
+    "new": "the prompt goes on with text that is not cached",
+    "diverged": "the prompt parts from what is cached",
+    "retokenized": "the same text is cached with other tokens",
+    "evicted": "what was cached has been evicted or cleared",
 }
 _ADVICE = {
     "diverged": "Only a common start is reused: put what varies last.",
@@ -122,7 +123,7 @@ def _tell(
             shown = repr(tokenizer.show(run[:_SHOWN_TOKENS]))
         return shown + "…" * (len(run) > _SHOWN_TOKENS)
 
-    yield f"{_STORIES[reason]}, from token {matched:,}:"
+    yield f"At token {matched:,}, {_STORIES[reason]}:"
     if matched:
         before = tokenizer.show(tokens[max(matched - _SHOWN_TOKENS, 0) : matched])
         yield f"  after   {'…' * (matched > _SHOWN_TOKENS)}{before!r}"
@@ -140,9 +141,12 @@ def draw_tree(engine: Engine, scope: str | None = None) -> str:
     roots = core.snapshot(scope, limit=_TREE_LINES)
     if not roots:
         return "Nothing is cached." if scope is None else f"Nothing is cached in scope {scope!r}."
-    lines = [f"{'tokens':>7} {'hits':>6}"]
+    with core.runtime.lock:  # A branch knows of pins by the page only; these are to the token.
+        held = [pin for pin in core.lane.pins if isinstance(pin, Pinning) and pin.scope == scope]
+    pins = [tuple(pin.tokens) for pin in held]
+    lines = [f"{'tokens':>7} {'total':>7}"]
     for root in roots:
-        lines += _draw(core.tokenizer, root, "", "")
+        lines += _draw(core.tokenizer, root, 0, pins, ("", ""))
     if _count(roots) == _TREE_LINES:
         lines.append(f"Only the {_TREE_LINES} most used runs are shown.")
     return "\n".join(lines)
@@ -152,21 +156,38 @@ def _count(branches: Sequence[Branch]) -> int:
     return sum(1 + _count(branch.children) for branch in branches)
 
 
-def _draw(tokenizer: Tokenizer, branch: Branch, joint: str, indent: str) -> Iterator[str]:
-    flags = "  [pinned]" * bool(branch.pinned) + "  [in use]" * bool(branch.in_use)
+def _draw(
+    tokenizer: Tokenizer,
+    branch: Branch,
+    start: int,
+    pins: list[tuple[int, ...]],
+    margins: tuple[str, str],
+) -> Iterator[str]:
+    """`pins` are those that reach `start`. `margins` go before this line and before the rest."""
+    joint, indent = margins
+    size = len(branch.tokens)
+    end = start + size
+    pinned = max((shared_length(pin[start:end], branch.tokens) for pin in pins), default=0)
+    mark = "  [pinned]" if pinned == size else f"  [first {pinned:,} pinned]" * (pinned > 0)
     text = _abridge(tokenizer, branch.tokens, max(_TEXT_WIDTH - len(joint), _TEXT_WIDTH // 2))
-    yield f"{len(branch.tokens):>7,} {branch.hits:>6,}  {joint}{text}{flags}"
+    yield f"{size:>7,} {end:>7,}  {joint}{text}{mark}"
+    pins = [pin for pin in pins if pin[start:end] == branch.tokens]
     for count, child in enumerate(branch.children, 1):
         is_last = count == len(branch.children) and not branch.omitted
-        below = ("└─ ", "   ") if is_last else ("├─ ", "│  ")
-        yield from _draw(tokenizer, child, indent + below[0], indent + below[1])
+        first, rest = ("└─ ", "   ") if is_last else ("├─ ", "│  ")
+        yield from _draw(tokenizer, child, end, pins, (indent + first, indent + rest))
     if branch.omitted:
-        yield f"{'':14}  {indent}└─ {branch.omitted:,} more"
+        yield f"{'':15}  {indent}└─ {branch.omitted:,} more"
 
 
 def _abridge(tokenizer: Tokenizer, tokens: Sequence[int], width: int) -> str:
     """The start and the end of a run, quoted so that spaces and line ends show."""
-    head, end = tokenizer.show(tokens[: 2 * width]), tokenizer.show(tokens[-width:])
-    if len(tokens) <= 2 * width and len(head) <= width:
+    head, end = tokenizer.show(tokens[:width]), tokenizer.show(tokens[-width:])
+    if len(tokens) <= width and len(repr(head)) <= width:
         return repr(head)
-    return f"{head[: width * 3 // 5]!r} … {end[-(width // 3) :]!r}"
+    head, end = head[:width], end[-width:]
+    while len(repr(head)) > width * 3 // 5:
+        head = head[:-1]
+    while len(repr(end)) > width // 3:
+        end = end[1:]
+    return f"{head!r} … {end!r}"

@@ -105,7 +105,7 @@ class _Disguise:
         if edges and self._controls.may_end_at_start(text.lstrip()):
             positions.add(len(text) - len(text.lstrip()))
         if not positions:
-            return text[:]  # An ordinary str, also of a marked one.
+            return str.__str__(text)  # An ordinary str, also of a marked one or an enum.
         letters = list(text)
         for position in positions:
             if letters[position] not in self._stand_ins:

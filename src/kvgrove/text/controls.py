@@ -120,8 +120,9 @@ class _LiteralTokenizer:
             self.backend.normalizer = original.normalizer
         if original.pre_tokenizer is not None:
             self.backend.pre_tokenizer = original.pre_tokenizer
-        # Random, so that no text holds them. Keyed by whether they are matched after normalizing.
-        self.stand_ins = {late: f"\u2603{secrets.token_hex(16)}" for late in (False, True)}
+        # Keyed by whether they are matched after normalizing. Random, so that no text holds them,
+        # and between snowmen, which no normalizer fuses with an accent that follows.
+        self.stand_ins = {late: f"☃{secrets.token_hex(16)}☃" for late in (False, True)}
         extra = [tokenizers.AddedToken(t, normalized=late) for late, t in self.stand_ins.items()]
         self.backend.add_tokens([*ordinary.values(), *extra])
         self.stand_in_ids = {self.backend.token_to_id(text) for text in self.stand_ins.values()}

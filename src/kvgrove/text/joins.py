@@ -8,10 +8,11 @@ it does to the start of a text, it does to both.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kvgrove.text.marked import concatenate, plain, tail
+from kvgrove.text.marked import concatenate, plain
+from kvgrove.text.rope import Rope
 from kvgrove.text.tokenizer import Tokenizer, check_text
 
 __all__ = ["Transcript", "plain", "shared_length"]
@@ -32,57 +33,65 @@ class Transcript:
     Decoding cannot stand in for that text: tokenizers drop and normalize characters.
     """
 
-    tokens: tuple[int, ...]
-    source: str | None = None  # The text of the last tokens. None if they came as ids.
-    typed: bool = False  # Whether tokenizing `source` gives all of `tokens`.
+    ids: Rope[tuple[int, ...]]
+    letters: Rope[str] | None = None  # The text of the last tokens. None if they came as ids.
+    typed: bool = False  # Whether tokenizing `letters` gives all of the tokens.
     framed: bool = False  # Whether that was with `add_special_tokens`.
 
     @classmethod
+    def of(cls, ids: Sequence[int], text: str | None = None, *, framed: bool = True) -> Transcript:
+        """`ids`, with the `text` that they are the tokens of, if there is one."""
+        rope = Rope(tuple(ids), _chain)
+        return cls(rope) if text is None else cls(rope, Rope(text, concatenate), True, framed)
+
+    @classmethod
     def of_text(cls, tokenizer: Tokenizer, text: str, *, framed: bool = True) -> Transcript:
-        return cls(tuple(tokenizer.encode(text, framed)), text, typed=True, framed=framed)
+        return cls.of(tokenizer.encode(text, framed), text, framed=framed)
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return self.ids.whole()
+
+    @property
+    def source(self) -> str | None:
+        return None if self.letters is None else self.letters.whole()
 
     def add_ids(self, ids: Sequence[int]) -> Transcript:
-        return Transcript(self.tokens + tuple(ids)) if ids else self
+        return Transcript(self.ids.extended(tuple(ids))) if ids else self
 
     def add_text(self, tokenizer: Tokenizer, text: str) -> Transcript:
         check_text(text)
         if not text:
             return self
-        if self.typed:
-            return self._add_to_typed(tokenizer, text)
-        if self.tokens in ((), tokenizer.opening):
+        if self.typed and self.letters is not None:
+            return self._add_to_typed(tokenizer, self.letters, text)
+        if self.ids.last(len(tokenizer.opening) + 1) in ((), tokenizer.opening):
             return Transcript.of_text(tokenizer, text)
         return self._add_to_ids(tokenizer, text)
 
-    def _add_to_typed(self, tokenizer: Tokenizer, text: str) -> Transcript:
-        source = self.source or ""
-        whole = concatenate(source, text)
+    def _add_to_typed(self, tokenizer: Tokenizer, source: Rope[str], text: str) -> Transcript:
         closing = tokenizer.closing if self.framed else ()
-        end = len(self.tokens) - len(closing)
-        reach = _WINDOW_CHARACTERS + tokenizer.controls.longest
-        while start := _word_end_before(source, len(source) - reach):
-            old, new, kept = _compare(tokenizer, tail(source, start), text)
-            first = end - (len(old) - kept)
-            agreed = self.tokens[max(first - _OVERLAP, 0) : end]
-            if kept >= _OVERLAP and agreed == old[kept - _OVERLAP :]:
-                tokens = self.tokens[:first] + (new[kept:] + closing)
-                return Transcript(tokens, whole, typed=True, framed=self.framed)
-            reach = 4 * (len(source) - start)
-        return Transcript.of_text(tokenizer, whole, framed=self.framed)
+        for window in _windows(tokenizer, source):
+            old, new, kept = _compare(tokenizer, window, text)
+            ending = old[kept - _OVERLAP :] + closing
+            if kept >= _OVERLAP and self.ids.last(len(ending)) == ending:
+                ids = self.ids.extended(new[kept:] + closing, dropping=len(ending) - _OVERLAP)
+                return Transcript(ids, source.extended(text), typed=True, framed=self.framed)
+        return Transcript.of_text(tokenizer, concatenate(source.whole(), text), framed=self.framed)
 
     def _add_to_ids(self, tokenizer: Tokenizer, text: str) -> Transcript:
         """Ids need not be the tokenizer's own choice, so change as few of them as will do."""
-        if self.source is None:
-            window = _recover_text(tokenizer, self.tokens)
+        if self.letters is None:
+            window = _recover_text(tokenizer, self.ids)
         else:
-            last = len(self.source) - _WINDOW_CHARACTERS - tokenizer.controls.longest
-            window = tail(self.source, _word_end_before(self.source, last))
+            window = next(_windows(tokenizer, self.letters), "") or self.letters.whole()
         old, new, kept = _compare(tokenizer, window, text)
         # From the first change, go back to where both tokenizations have a boundary.
         for cut in range(kept, -1, -1) if old else ():
-            first = _start_of_ending(tokenizer, self.tokens, old[cut:])
-            if first is not None:
-                return Transcript(self.tokens[:first] + new[cut:], concatenate(window, text))
+            count = _count_spelling(tokenizer, self.ids, old[cut:])
+            if count is not None:
+                source = Rope[str](concatenate(window, text), concatenate)
+                return Transcript(self.ids.extended(new[cut:], dropping=count), source)
         return self.add_ids(tokenizer.encode_continuation(text))
 
 
@@ -107,38 +116,46 @@ def _compare(
     return old, new, shared_length(old, new)
 
 
-def _word_end_before(text: str, position: int) -> int:
-    """The last end of a word before `position`, or 0."""
-    reach = _WINDOW_CHARACTERS
-    while position > 0:
-        start = max(position - reach, 0)
-        if ends := [match.start() for match in _WORD_END.finditer(text, start, position)]:
-            return ends[-1]
-        position, reach = start, 2 * reach
-    return 0
+def _windows(tokenizer: Tokenizer, source: Rope[str]) -> Iterator[str]:
+    """Ever longer endings of `source`, each from the end of a word."""
+    least = _WINDOW_CHARACTERS + tokenizer.controls.longest
+    while 2 * least < len(source):
+        text = source.last(2 * least)
+        if ends := [match.start() for match in _WORD_END.finditer(text, 0, least)]:
+            yield text[ends[-1] :]
+        least *= 2
 
 
-def _recover_text(tokenizer: Tokenizer, tokens: tuple[int, ...]) -> str:
+def _recover_text(tokenizer: Tokenizer, ids: Rope[tuple[int, ...]]) -> str:
     """The text of the last few tokens. What they only spell stays plain."""
     controls, opening = tokenizer.controls.texts, tokenizer.opening
-    body = len(opening) if tokens[: len(opening)] == opening else 0
+    tokens = ids.last(_WINDOW_TOKENS)
+    is_all = len(tokens) == len(ids)
+    if is_all and tokens[: len(opening)] == opening:
+        tokens = tokens[len(opening) :]
     start = len(tokens)
-    while start > max(len(tokens) - _WINDOW_TOKENS, body) and tokens[start - 1] not in controls:
+    while start and tokens[start - 1] not in controls:
         start -= 1
-    text = tokenizer.decode(tokens[start:]) if start == body else tokenizer.show(tokens[start:])
+    text = tokenizer.decode(tokens) if is_all and not start else tokenizer.show(tokens[start:])
     if "\ufffd" in text:  # A broken character would not give its tokens back.
         return plain(text.rpartition("\ufffd")[2])
-    before = controls.get(tokens[start - 1], "") if start > body else ""
-    return concatenate(before, plain(text))
+    return concatenate(controls[tokens[start - 1]] if start else "", plain(text))
 
 
-def _start_of_ending(
-    tokenizer: Tokenizer, tokens: tuple[int, ...], ending: tuple[int, ...]
+def _count_spelling(
+    tokenizer: Tokenizer, ids: Rope[tuple[int, ...]], ending: tuple[int, ...]
 ) -> int | None:
-    """The index from which `tokens` spell the same bytes as `ending`, if there is one."""
+    """How many of the last `ids` spell the same bytes as `ending`, if some do."""
     wanted = b"".join(map(tokenizer.token_bytes, ending))
-    start, spelled = len(tokens), b""
-    while start and len(spelled) < len(wanted):
-        start -= 1
-        spelled = tokenizer.token_bytes(tokens[start]) + spelled
-    return start if spelled == wanted else None
+    count, spelled = 0, b""
+    for token in reversed(ids.last(len(wanted))):
+        if len(spelled) < len(wanted):
+            count, spelled = count + 1, tokenizer.token_bytes(token) + spelled
+    return count if spelled == wanted else None
+
+
+def _chain(*parts: tuple[int, ...]) -> tuple[int, ...]:
+    joined: list[int] = []
+    for part in parts:
+        joined += part
+    return tuple(joined)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from typing import SupportsIndex
 
 from kvgrove.errors import InvalidRequest
 
@@ -10,7 +11,7 @@ Span = tuple[int, int]
 
 
 class Marked(str):
-    """A string in whose `spans` no control token is parsed. `+` keeps the spans.
+    """A string in whose `spans` no control token is parsed. `+` and slices keep the spans.
 
     The spans are in order, not empty, and do not overlap.
     """
@@ -28,11 +29,20 @@ class Marked(str):
     def __radd__(self, other: str) -> Marked:
         return concatenate(other, self) if isinstance(other, str) else NotImplemented
 
+    def __getitem__(self, index: SupportsIndex | slice) -> str:
+        text = super().__getitem__(index)
+        if not isinstance(index, slice) or index.step not in (None, 1):
+            return text
+        first, end, _ = index.indices(len(self))
+        later = self.spans[bisect_right(self.spans, first, key=_stop) :]
+        cut = ((max(start, first) - first, min(stop, end) - first) for start, stop in later)
+        return Marked(text, tuple(span for span in cut if span[0] < span[1]))
+
 
 def plain(text: str) -> str:
     """Mark `text` so that no part of it becomes a control token, whatever is joined to it.
 
-    The mark survives `+`. An f-string, `format` and `join` make ordinary strings and lose it.
+    The mark survives `+` and slices. An f-string or a method such as `strip` loses it.
     """
     if not isinstance(text, str):
         raise InvalidRequest(f"plain() takes a str, not {type(text).__name__}: call str() first.")
@@ -43,17 +53,13 @@ def plain_spans(text: str) -> tuple[Span, ...]:
     return text.spans if isinstance(text, Marked) else ()
 
 
-def concatenate(left: str, right: str) -> Marked:
-    moved = tuple((start + len(left), stop + len(left)) for start, stop in plain_spans(right))
-    return Marked("".join((left, right)), plain_spans(left) + moved)
-
-
-def tail(text: str, first: int) -> Marked:
-    """`text[first:]` with its marks."""
-    spans = plain_spans(text)
-    later = spans[bisect_right(spans, first, key=_stop) :]
-    moved = tuple((max(start - first, 0), stop - first) for start, stop in later)
-    return Marked(text[first:], moved)
+def concatenate(*texts: str) -> Marked:
+    spans: list[Span] = []
+    offset = 0
+    for text in texts:
+        spans += ((start + offset, stop + offset) for start, stop in plain_spans(text))
+        offset += len(text)
+    return Marked("".join(texts), tuple(spans))
 
 
 def touches_plain(text: str, start: int, stop: int) -> bool:
