@@ -1,0 +1,42 @@
+"""What the small benchmarks share: text, a clock and a way to print."""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any, TypeVar
+
+from benchmarks.machine import cpu_name
+from benchmarks.table import markdown
+from benchmarks.text import natural_tokens
+from kvgrove.checkpoint import open_checkpoint
+
+T = TypeVar("T")
+
+
+def text_for(model: str) -> Iterator[int]:
+    with open_checkpoint(model) as checkpoint:
+        return natural_tokens(checkpoint.folder)
+
+
+def timed(work: Callable[..., T], *arguments: Any, **keywords: Any) -> tuple[float, T]:
+    started = time.perf_counter()
+    result = work(*arguments, **keywords)
+    return time.perf_counter() - started, result
+
+
+def spread(values: Sequence[float], style: str = ".2f") -> str:
+    """The median, with the lowest and the highest."""
+    extremes = f" ({min(values):{style}}-{max(values):{style}})" if len(values) > 1 else ""
+    return f"{median(values):{style}}{extremes}"
+
+
+def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
+    return [a / b for a, b in zip(above, below, strict=True)]
+
+
+def show(options: argparse.Namespace, rows: Sequence[Sequence[str]]) -> None:
+    sizes = ", quick sizes" if options.quick else ""
+    print(f"{Path(options.model).name} on {cpu_name()}, {options.threads} threads{sizes}\n")
+    print(markdown(rows))

@@ -1,0 +1,58 @@
+"""What speculation gains when the reply copies from the prompt, and what it costs on free text."""
+
+from itertools import islice
+from typing import Any
+
+import kvgrove
+from benchmarks.options import parser_with_model, positive
+from benchmarks.small import ratios, show, spread, text_for, timed
+
+FREE_PROMPT = "Write a long story about a girl who finds a map in her grandfather's attic."
+LEAD_IN = 8  # Tokens of the copy that the prompt gives, so that even a small model goes on copying.
+
+
+def decode(engine: kvgrove.Engine, prompt: list[int], **keywords: Any) -> tuple[float, list[int]]:
+    engine.clear()  # Or the tree would draft the reply of the round before.
+    engine.context(prompt)
+    seconds, reply = timed(engine.generate, prompt, ignore_eos=True, **keywords)
+    return seconds, list(reply.tokens)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = parser_with_model(__doc__)
+    parser.add_argument("--rounds", type=positive, default=3)
+    options = parser.parse_args(arguments)
+    count = 24 if options.quick else 200
+    text = text_for(options.model)
+    rows = [["reply", "off, s", "on, s", "speed-up", "tokens equal to the passage"]]
+    with (
+        kvgrove.load(options.model, threads=options.threads, speculate=False) as plain,
+        kvgrove.load(options.model, threads=options.threads, speculate=True) as drafting,
+    ):
+        passage = list(islice(text, LEAD_IN + count))
+        again = plain.tokenize("\n\nThe same text again:\n\n", add_special_tokens=False)
+        story = list(plain.chat([{"role": "user", "content": FREE_PROMPT}]).tokens)
+        cases = {
+            "a copy of a passage": (passage + again + passage[:LEAD_IN], 0),
+            "free text, greedy": (story, 0),
+            "free text, sampled": (story, 0.8),
+        }
+        for name, (prompt, temperature) in cases.items():
+            times, replies = {plain: [], drafting: []}, {}
+            for seed in range(options.rounds):
+                for engine in list(times)[:: -1 if seed % 2 else 1]:
+                    seconds, replies[engine] = decode(
+                        engine, prompt, max_tokens=count, temperature=temperature, seed=seed
+                    )
+                    times[engine].append(seconds)
+                if replies[plain] != replies[drafting]:
+                    raise SystemExit(f"Speculation changed the tokens of {name}.")
+            copied = sum(a == b for a, b in zip(replies[plain], passage[LEAD_IN:], strict=True))
+            off, on = times.values()
+            equal = "" if prompt is story else f"{copied}/{count}"
+            rows.append([name, spread(off), spread(on), spread(ratios(off, on)), equal])
+    show(options, rows)
+
+
+if __name__ == "__main__":
+    main()
