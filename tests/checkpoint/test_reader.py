@@ -112,7 +112,7 @@ def test_a_missing_tensor_is_named(folder):
         ("", "is missing"),
         ("a\0b", "is missing"),
         ("x" * 5000, "is missing"),
-        ("model.gguf", "GGUF is unsupported"),
+        ("model.gguf", "file .model.gguf. is missing"),
         (__file__, "is a file"),
         (None, "NoneType is unsupported"),
     ],

@@ -1,6 +1,8 @@
 """Finds a model's files, reads its weights, and says which model it is."""
 
-from kvgrove.checkpoint.reader import Checkpoint, open_checkpoint
+from kvgrove.checkpoint.gguf.reader import GgufCheckpoint
+from kvgrove.checkpoint.reader import open_checkpoint
+from kvgrove.checkpoint.stored import Checkpoint
 from kvgrove.checkpoint.tensor import Tensor
 
-__all__ = ["Checkpoint", "Tensor", "open_checkpoint"]
+__all__ = ["Checkpoint", "GgufCheckpoint", "Tensor", "open_checkpoint"]

@@ -49,7 +49,9 @@ def weights_files(folder: Path) -> list[Path]:
 
 def no_weights_error(folder: Path) -> ModelError:
     """Tell weights in another format from no weights at all."""
-    for pattern in ("*.gguf", "pytorch_model*.bin", "*.pth", "*.onnx", "*.h5", "*.msgpack"):
+    for found in folder.glob("*.gguf"):
+        return ModelError(f"{folder / WEIGHTS} is missing. For GGUF, give a file: {found}")
+    for pattern in ("pytorch_model*.bin", "*.pth", "*.onnx", "*.h5", "*.msgpack"):
         for found in folder.glob(pattern):
             return ModelError(
                 f"{found} holds weights in an unsupported format. kvgrove reads safetensors, "

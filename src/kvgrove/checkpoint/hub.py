@@ -1,9 +1,11 @@
 """Models by their name on the Hugging Face hub."""
 
+import glob
 import os
 import re
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
 
 from kvgrove.checkpoint.folder import (
     CONFIG,
@@ -12,6 +14,7 @@ from kvgrove.checkpoint.folder import (
     WEIGHTS_INDEX,
     weights_files,
 )
+from kvgrove.checkpoint.gguf.files import all_parts, model_files, tagged_files
 from kvgrove.errors import ModelError
 
 _NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
@@ -32,7 +35,7 @@ def is_hub_name(text: str) -> bool:
 
 def cached_folder(name: str) -> Path | None:
     """Find a complete earlier download, without the network or the hub library's slow import."""
-    repository = _cache_folder() / f"models--{name.replace('/', '--')}"
+    repository = _repository(name)
     try:
         folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
         weights = weights_files(folder)
@@ -48,7 +51,8 @@ def download(name: str, inspect: Callable[[Path], object]) -> Path:
     if not (folder / CONFIG).is_file():
         raise ModelError(
             f"{name!r} on the hub is unsupported: it has no {CONFIG}. "
-            "Choose a model in the format of transformers, with safetensors weights."
+            "Choose a model in the format of transformers, with safetensors weights; "
+            f"if it holds GGUF files, name one, as in '{name}:Q4_K_M'."
         )
     inspect(folder)
     weights = [path.name for path in weights_files(folder)] or [WEIGHTS]
@@ -56,20 +60,55 @@ def download(name: str, inspect: Callable[[Path], object]) -> Path:
     if not weights_files(folder):
         raise ModelError(
             f"The weights of {name!r} are missing: no {WEIGHTS} could be downloaded, and other "
-            "formats are unsupported. Check the connection, or choose another model."
+            "formats are unsupported. Check the connection, or choose another model; "
+            f"if it holds GGUF files, name one, as in '{name}:Q4_K_M'."
         )
     return folder
 
 
-def _fetch(name: str, files: list[str], revision: str | None) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def cached_gguf(name: str, tag: str) -> Path | None:
+    """As `cached_folder`. The repository may have changed since, so every snapshot is searched."""
+    snapshots = (_repository(name) / "snapshots").glob("*")
+    for folder in sorted(snapshots, key=os.path.getmtime, reverse=True):
+        files = tagged_files((str(path.relative_to(folder)) for path in folder.rglob("*")), tag)
+        if len(files) == 1 and all(part.is_file() for part in all_parts(folder / files[0])):
+            return folder / files[0]
+    return None
 
-    try:
+
+def download_gguf(name: str, tag: str) -> Path:
+    """Fetch the one model whose file's name ends with `tag`, and nothing else."""
+    from huggingface_hub import list_repo_files
+
+    with _as_model_errors(name):
+        listed = list_repo_files(name)
+    files = tagged_files(listed, tag)
+    if len(files) != 1:
+        choices = ", ".join(files or model_files(listed))
+        problem = f"has {len(files) or 'no'} GGUF files for {tag!r}"
+        remedy = f"After the colon, give one of: {choices}" if choices else "Check its name"
+        raise ModelError(f"The repository {name!r} {problem}. {remedy}.")
+    parts = [glob.escape(str(part)) for part in all_parts(PurePosixPath(files[0]))]
+    return _fetch(name, parts, revision=None) / files[0]
+
+
+def _fetch(name: str, files: list[str], revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _as_model_errors(name):
         return Path(
             snapshot_download(
                 name, revision=revision, allow_patterns=files, cache_dir=_cache_folder()
             )
         )
+
+
+@contextmanager
+def _as_model_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.GatedRepoError as error:
         raise ModelError(
             f"{name!r} is gated. Accept its terms on the hub, then log in with `hf auth login`."
@@ -85,6 +124,10 @@ def _fetch(name: str, files: list[str], revision: str | None) -> Path:
             f"The model {name!r} is missing: it is no folder here, and downloading it failed "
             f"({reason}). Check the spelling, the connection and the free disk space."
         ) from error
+
+
+def _repository(name: str) -> Path:
+    return _cache_folder() / f"models--{name.replace('/', '--')}"
 
 
 def _cache_folder() -> Path:

@@ -1,4 +1,4 @@
-"""Opens a model by hub name or folder."""
+"""Opens a model by hub name, folder or GGUF file."""
 
 import os
 from collections.abc import Callable
@@ -6,86 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from kvgrove.checkpoint import hub
-from kvgrove.checkpoint.fingerprint import digest
-from kvgrove.checkpoint.folder import (
-    CONFIG,
-    GENERATION_CONFIG,
-    no_weights_error,
-    read_json,
-    weights_files,
-)
-from kvgrove.checkpoint.tensor import Tensor, WeightsFile
+from kvgrove.checkpoint.folder import CONFIG, read_json
+from kvgrove.checkpoint.gguf.files import is_gguf, model_files
+from kvgrove.checkpoint.gguf.reader import GgufCheckpoint
+from kvgrove.checkpoint.stored import Checkpoint
 from kvgrove.errors import ModelError
 
 ConfigCheck = Callable[[dict[str, Any]], object]
 
 
-class Checkpoint:
-    """A model's configs and weights. Every header is checked on opening; no tensor is read."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.config = read_json(folder / CONFIG)
-        generation = folder / GENERATION_CONFIG
-        self.generation_config = read_json(generation) if generation.exists() else {}
-        self._files: list[WeightsFile] = []
-        self._homes: dict[str, WeightsFile] = {}
-        self._tensors: dict[str, Tensor] = {}
-        try:
-            for path in weights_files(folder):
-                self._add(WeightsFile(path))
-        except BaseException:
-            self.close()
-            raise
-        if not self._files:
-            raise no_weights_error(folder)
-
-    def __enter__(self) -> "Checkpoint":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._homes
-
-    @property
-    def names(self) -> list[str]:
-        return sorted(self._homes)
-
-    def tensor(self, name: str) -> Tensor:
-        if name not in self._homes:
-            raise ModelError(
-                f"Tensor {name!r} is missing from the weights in {self.folder}. "
-                f"Check that they belong to its {CONFIG}."
-            )
-        return self._tensors.setdefault(name, Tensor(name, self._homes[name]))
-
-    def weights_digest(self) -> str:
-        """Hash the tensors that were read, whatever their order and their sharding."""
-        tensors = (self._tensors[name] for name in sorted(self._tensors))
-        return digest(*(tensor.digest() for tensor in tensors if tensor.was_read))
-
-    def close(self) -> None:
-        for file in self._files:
-            file.close()
-
-    def _add(self, file: WeightsFile) -> None:
-        self._files.append(file)
-        for name in file.entries:
-            if self._homes.setdefault(name, file) is not file:
-                raise ModelError(
-                    f"The weights are damaged: tensor {name!r} is in both "
-                    f"{self._homes[name].path} and {file.path.name}. Download the model again."
-                )
-
-
 def open_checkpoint(
     model: str | os.PathLike[str], check_config: ConfigCheck = lambda config: None
 ) -> Checkpoint:
-    """Open a folder or, failing that, a hub name, which is downloaded once.
+    """Open a folder, a GGUF file or, failing that, a hub name, which is downloaded once.
 
-    `check_config` may raise to refuse a model before its weights are downloaded or opened.
+    `check_config` may raise to refuse a model before its weights are opened and, unless they are
+    in one GGUF file with the config, before they are downloaded.
     """
 
     def inspect(folder: Path) -> None:
@@ -93,30 +29,55 @@ def open_checkpoint(
 
     if not isinstance(model, str | os.PathLike):
         raise ModelError(
-            f"A model given as {type(model).__name__} is unsupported. Give a hub name or a folder."
+            f"A model given as {type(model).__name__} is unsupported. "
+            "Give a hub name, a folder or a GGUF file."
         )
     try:
-        folder = _local_folder(model)
-        if folder is None:
+        path = _locate(model)
+        if path is None:
             return Checkpoint(hub.download(os.fspath(model), inspect))
-        inspect(folder)
-        return Checkpoint(folder)
+        if not path.is_dir():
+            return _open_gguf(path, check_config)
+        inspect(path)
+        return Checkpoint(path)
     except OSError as error:
         raise ModelError(f"Cannot read the model {os.fspath(model)!r}: {error}.") from error
 
 
-def _local_folder(model: str | os.PathLike[str]) -> Path | None:
-    """The model's folder on this machine, or None for a hub name that must be downloaded."""
+def _open_gguf(path: Path, check_config: ConfigCheck) -> Checkpoint:
+    checkpoint = GgufCheckpoint(path)
+    try:
+        check_config(checkpoint.config)
+    except BaseException:
+        checkpoint.close()
+        raise
+    return checkpoint
+
+
+def _locate(model: str | os.PathLike[str]) -> Path | None:
+    """The model's folder or GGUF file, or None for a hub name whose folder must be downloaded."""
     text = os.fspath(model)
-    path = os.path.expanduser(text)
-    if os.path.isdir(path):
-        return Path(path)
-    if text.lower().endswith(".gguf"):
-        raise ModelError(f"{text}: GGUF is unsupported. Give a hub name or a safetensors folder.")
-    if os.path.exists(path):
+    path = Path(os.path.expanduser(text))
+    if text and os.path.isdir(path):
+        if not (path / CONFIG).exists() and (files := model_files(os.listdir(path))):
+            raise ModelError(
+                f"{path / CONFIG} is missing. For GGUF, give a file: {path / files[0]}"
+            )
+        return path
+    if text and os.path.exists(path):
+        if is_gguf(path):
+            return path
         raise ModelError(
-            f"{text} is a file, which is unsupported. Give the folder that holds {CONFIG}, "
-            "the tokenizer and the weights."
+            f"{text} is a file, but not GGUF, which is unsupported. Give the folder that holds "
+            f"{CONFIG}, the tokenizer and the weights."
+        )
+    name, _, tag = text.partition(":")
+    if isinstance(model, str) and tag and "/" in name and hub.is_hub_name(name):
+        return hub.cached_gguf(name, tag) or hub.download_gguf(name, tag)
+    if text.lower().endswith(".gguf"):
+        raise ModelError(
+            f"The file {text!r} is missing. Give one that exists, "
+            "or one on the hub as 'owner/repository:Q4_K_M'."
         )
     if isinstance(model, str) and hub.is_hub_name(model):
         return hub.cached_folder(model)

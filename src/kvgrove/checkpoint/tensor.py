@@ -1,21 +1,21 @@
-"""Weights in a safetensors file, read block by block so that loading never holds two copies."""
+"""Weights in a file, read block by block so that loading never holds two copies."""
 
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
 from kvgrove.checkpoint.fingerprint import digest
-from kvgrove.checkpoint.header import FormatError, read_header, read_into
+from kvgrove.checkpoint.header import Entry, FormatError, read_header, read_into
+from kvgrove.checkpoint.quantized import BLOCKS, Quantized
 from kvgrove.errors import ModelError
 
-Dtype = Literal["f32", "bf16", "f16"]
+Dtype = Literal["f32", "bf16", "f16"] | Quantized
 
-_DTYPES: dict[str, Dtype] = {"F32": "f32", "BF16": "bf16", "F16": "f16"}
 _STORED_AS = {"f32": "<f4", "bf16": "<u2", "f16": "<f2"}  # NumPy has no bf16.
 
 
@@ -31,7 +31,7 @@ class WeightsFile:
         except OSError as error:
             raise self._failure(error) from error
         try:
-            self.entries = read_header(self._file.fileno()).entries
+            self.entries = self._read_entries(self._file.fileno())
         except (FormatError, OSError) as error:
             self.close()
             raise self._failure(error) from error
@@ -44,6 +44,9 @@ class WeightsFile:
 
     def close(self) -> None:
         self._file.close()
+
+    def _read_entries(self, descriptor: int) -> dict[str, Entry]:
+        return read_header(descriptor).entries
 
     def _failure(self, error: FormatError | OSError) -> ModelError:
         if isinstance(error, OSError):
@@ -60,28 +63,30 @@ class Tensor:
 
     def __init__(self, name: str, file: WeightsFile) -> None:
         entry = file.entries[name]
-        if entry.dtype not in _DTYPES:
+        if entry.dtype.lower() not in _STORED_AS.keys() | BLOCKS:
             raise ModelError(
                 f"Tensor {name!r} in {file.path} has the unsupported type {entry.dtype}. "
                 "Use a checkpoint stored as bf16, f16 or f32."
             )
         self.name = name
         self.shape = entry.shape
-        self.dtype = _DTYPES[entry.dtype]
+        self.dtype = cast(Dtype, entry.dtype.lower())
         self.was_read = False
         self._file = file
         self._start = entry.start
         self._bytes_digest: bytes | None = None
 
     def blocks(self, rows: int) -> Iterator[NDArray[Any]]:
-        """Yield new arrays of `rows` entries of the first axis, as stored: bf16 as uint16."""
+        """Yield new arrays of `rows` entries of the first axis, as stored.
+
+        bf16 comes as uint16, and a quantised matrix as rows of its type's blocks.
+        """
         self.was_read = True
         hasher = blake3() if self._bytes_digest is None else None
         total = self.shape[0] if self.shape else 1
         offset = self._start
         for first in range(0, max(total, 1), rows):
-            shape = (min(rows, total - first), *self.shape[1:])
-            block = np.empty(shape, _STORED_AS[self.dtype])
+            block = self._room(min(rows, total - first))
             data = block.reshape(-1).view(np.uint8).data
             self._file.read_into(data, offset)
             offset += block.nbytes
@@ -93,16 +98,13 @@ class Tensor:
 
     def read(self) -> NDArray[Any]:
         """The whole tensor, as stored."""
+        if self.dtype in BLOCKS:
+            raise self._quantized_error()
         return next(self.blocks(max((1, *self.shape[:1])))).reshape(self.shape)
 
     def read_float32(self) -> NDArray[np.float32]:
         """The whole tensor, widened exactly."""
-        stored = self.read()
-        if self.dtype != "bf16":
-            return stored.astype(np.float32, copy=False)
-        bits = stored.astype(np.uint32)
-        bits <<= 16
-        return bits.view(np.float32)
+        return as_float32(self.read())
 
     def digest(self) -> str:
         """Hash the name, type, shape and bytes. Costs nothing after a complete read."""
@@ -111,3 +113,26 @@ class Tensor:
                 pass
         assert self._bytes_digest is not None
         return digest(self.name, self.dtype, ",".join(map(str, self.shape)), self._bytes_digest)
+
+    def _room(self, rows: int) -> NDArray[Any]:
+        if self.dtype not in BLOCKS:
+            return np.empty((rows, *self.shape[1:]), _STORED_AS[self.dtype])
+        if len(self.shape) != 2:
+            raise self._quantized_error()
+        values, layout = BLOCKS[self.dtype]
+        return np.empty((rows, self.shape[1] // values), layout)
+
+    def _quantized_error(self) -> ModelError:
+        return ModelError(
+            f"Tensor {self.name!r} in {self._file.path} has the type {self.dtype.upper()}, which "
+            "is unsupported for anything but a matrix. Try a file made by llama-quantize."
+        )
+
+
+def as_float32(stored: NDArray[Any]) -> NDArray[np.float32]:
+    """Widen f16, or bf16 given as uint16, exactly."""
+    if stored.dtype != np.uint16:
+        return stored.astype(np.float32, copy=False)
+    bits = stored.astype(np.uint32)
+    bits <<= 16
+    return bits.view(np.float32)

@@ -1,0 +1,1 @@
+"""Reads a GGUF file as if it were the checkpoint that it was converted from."""

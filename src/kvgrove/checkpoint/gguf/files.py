@@ -1,0 +1,49 @@
+"""The names of GGUF files: the parts of a split one, and the one that a tag like Q8_0 means."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+from typing import TypeVar
+
+SomePath = TypeVar("SomePath", bound=PurePath)
+
+_PART = re.compile(r"(.*)-\d{5}-of-(?!0{5})(\d{5})(\.gguf)", re.ASCII | re.IGNORECASE)
+
+
+def is_gguf(path: Path) -> bool:
+    """By the name or, as Ollama's files have no suffix, by the first bytes."""
+    if path.suffix.lower() == ".gguf":
+        return not path.is_dir()
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def all_parts(path: SomePath) -> list[SomePath]:
+    if not (match := _PART.fullmatch(path.name)):
+        return [path]
+    stem, count, suffix = match.groups()
+    numbers = range(1, int(count) + 1)
+    return [path.with_name(f"{stem}-{number:05}-of-{count}{suffix}") for number in numbers]
+
+
+def model_files(files: Iterable[str]) -> list[str]:
+    """One name for each model: no projectors of images, and a split model once."""
+    models: dict[str, str] = {}
+    for file in sorted(files, key=lambda file: (len(file), file)):  # A whole file before its parts.
+        if file.lower().endswith(".gguf") and "mmproj" not in file.lower():
+            models.setdefault(_stem(file), file)
+    return sorted(models.values())
+
+
+def tagged_files(files: Iterable[str], tag: str) -> list[str]:
+    """The models whose file is named `tag`, or whose name ends with it."""
+    ending = re.compile(rf"(.*[-._/])?{re.escape(_stem(tag))}", re.IGNORECASE)
+    found = [file for file in model_files(files) if ending.fullmatch(_stem(file))]
+    return [file for file in found if _stem(file) == _stem(tag)] or found
+
+
+def _stem(file: str) -> str:
+    match = _PART.fullmatch(file)
+    return match[1] if match else re.sub(r"(?i)\.gguf$", "", file)

@@ -1,0 +1,118 @@
+"""A GGUF file, or the parts of a split one, as a `Checkpoint`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvgrove.checkpoint.gguf import names
+from kvgrove.checkpoint.gguf.config import check_features, read_config
+from kvgrove.checkpoint.gguf.files import all_parts
+from kvgrove.checkpoint.gguf.header import SUPPORTED_TYPES, read_header
+from kvgrove.checkpoint.gguf.metadata import Metadata
+from kvgrove.checkpoint.header import Entry
+from kvgrove.checkpoint.stored import Checkpoint
+from kvgrove.checkpoint.tensor import Tensor, WeightsFile
+from kvgrove.errors import ModelError
+
+# Files often name only the end of a text, although their chat template ends turns with these.
+_ENDS_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")
+
+
+class GgufCheckpoint(Checkpoint):
+    """The config, the tensors' names and the order of their rows are those of transformers."""
+
+    config_name = "the file's metadata"
+
+    def _open(self, path: Path) -> None:
+        self.folder = path.parent
+        parts = all_parts(path)
+        for part in parts:
+            self._add(file := _GgufFile(part))
+            if part == parts[0]:
+                self.metadata = Metadata(part, file.metadata)
+        if (count := self.metadata.values.get("split.count") or 1) != len(parts):
+            raise ModelError(
+                f"{path} is one of {str(count)[:40]} parts. Keep them in one folder, with their "
+                "names ending like -00001-of-00002.gguf."
+            )
+        name = self.metadata.text("general.architecture")
+        if name not in names.ARCHITECTURES:
+            raise self.metadata.unsupported(
+                f"the architecture {name[:80]!r}", f"Supported: {', '.join(names.ARCHITECTURES)}."
+            )
+        if (kind := self.metadata.text("general.type", "model")) != "model":
+            raise ModelError(f"{path} holds no model: its type is {kind[:40]!r}. Give a model.")
+        architecture, keys = names.ARCHITECTURES[name], self.metadata.under(name)
+        check_features(architecture.model_type, keys)
+        self._check_types()
+        self._rename(architecture, keys)
+        self.config = read_config(architecture.model_type, keys, self._tensors)
+        self.generation_config = {"eos_token_id": _eos_ids(self.metadata.under("tokenizer"))}
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise self.metadata.damaged(f"the tensor that holds {name} is missing")
+        return self._tensors[name]
+
+    def _check_types(self) -> None:
+        stored = {entry.dtype for file in self._files for entry in file.entries.values()}
+        if others := sorted(stored.difference(SUPPORTED_TYPES)):
+            raise ModelError(
+                f"{self.path} has tensors of the unsupported type {', '.join(others[:8])}. "
+                "Try the model's Q4_K_M, Q5_K_M, Q6_K or Q8_0 file. "
+                f"Supported: {', '.join(SUPPORTED_TYPES)}."
+            )
+
+    def _rename(self, architecture: names.Architecture, keys: Metadata) -> None:
+        layers, stored, self._homes = keys.size("block_count"), self._homes, {}
+        for old, file in stored.items():
+            name = names.transformers_name(old, architecture, layers)
+            if name is None:  # To leave it out would compute another model.
+                raise keys.unsupported(f"the tensor {old[:200]!r}")
+            tensor = Tensor(old, file)
+            if architecture.interleaved and (".attn_q." in old or ".attn_k." in old):
+                tensor = _InterleavedTensor(old, file, keys)
+            elif architecture.model_type == "gemma3_text" and old.endswith("norm.weight"):
+                tensor = _GainPlusOne(old, file)
+            self._homes[name], self._tensors[name] = file, tensor
+
+
+class _GgufFile(WeightsFile):
+    def _read_entries(self, descriptor: int) -> dict[str, Entry]:
+        entries, self.metadata = read_header(descriptor)
+        return entries
+
+
+class _InterleavedTensor(Tensor):
+    """Queries or keys, whose rows are put back in the order that makes state transformers' own."""
+
+    def __init__(self, name: str, file: WeightsFile, keys: Metadata) -> None:
+        super().__init__(name, file)
+        even_share = keys.size("embedding_length") // keys.size("attention.head_count")
+        self._head_dim = keys.size("attention.key_length", even_share)
+        if self._head_dim % 2 or self.shape[0] % self._head_dim:
+            raise keys.damaged(f"{name} holds no whole heads of {self._head_dim} rows, in pairs")
+
+    def blocks(self, rows: int) -> Iterator[NDArray[Any]]:
+        """As in `Tensor`, but `rows` is rounded up to whole heads."""
+        for block in super().blocks(rows + -rows % self._head_dim):
+            heads = len(block) // self._head_dim
+            pairs = block.view(np.uint8).reshape(heads, self._head_dim // 2, 2, -1)
+            yield pairs.swapaxes(1, 2).ravel().view(block.dtype).reshape(block.shape)
+
+
+class _GainPlusOne(Tensor):
+    """Gemma's norms add 1 to their gain, and GGUF stores the sum."""
+
+    def read_float32(self) -> NDArray[np.float32]:
+        return super().read_float32() - np.float32(1)
+
+
+def _eos_ids(keys: Metadata) -> list[int]:
+    tokens, template = keys.array("ggml.tokens", str), keys.text("chat_template", "")
+    ids = [tokens.index(end) for end in _ENDS_OF_TURN if end in template and end in tokens]
+    named = (keys.token_id(f"ggml.{end}_token_id", len(tokens)) for end in ("eos", "eot", "eom"))
+    return [*ids, *(token for token in named if token is not None)]

@@ -1,0 +1,82 @@
+"""A model as it is stored: its configs, and its weights by name."""
+
+from pathlib import Path
+from typing import Any
+
+from kvgrove.checkpoint.fingerprint import digest
+from kvgrove.checkpoint.folder import (
+    CONFIG,
+    GENERATION_CONFIG,
+    no_weights_error,
+    read_json,
+    weights_files,
+)
+from kvgrove.checkpoint.tensor import Tensor, WeightsFile
+from kvgrove.errors import ModelError
+
+
+class Checkpoint:
+    """A model's configs and weights. Every header is checked on opening; no tensor is read."""
+
+    config_name = CONFIG
+
+    def __init__(self, path: Path) -> None:
+        self.path = self.folder = path
+        self.config: dict[str, Any] = {}
+        self.generation_config: dict[str, Any] = {}
+        self._files: list[WeightsFile] = []
+        self._homes: dict[str, WeightsFile] = {}
+        self._tensors: dict[str, Tensor] = {}
+        try:
+            self._open(path)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._homes
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._homes)
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self._homes:
+            raise ModelError(
+                f"Tensor {name!r} is missing from the weights in {self.folder}. "
+                f"Check that they belong to its {CONFIG}."
+            )
+        return self._tensors.setdefault(name, Tensor(name, self._homes[name]))
+
+    def weights_digest(self) -> str:
+        """Hash the tensors that were read, whatever their order and their sharding."""
+        tensors = (self._tensors[name] for name in sorted(self._tensors))
+        return digest(*(tensor.digest() for tensor in tensors if tensor.was_read))
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+    def _open(self, folder: Path) -> None:
+        self.config = read_json(folder / CONFIG)
+        if (folder / GENERATION_CONFIG).exists():
+            self.generation_config = read_json(folder / GENERATION_CONFIG)
+        for path in weights_files(folder):
+            self._add(WeightsFile(path))
+        if not self._files:
+            raise no_weights_error(folder)
+
+    def _add(self, file: WeightsFile) -> None:
+        self._files.append(file)
+        for name in file.entries:
+            if self._homes.setdefault(name, file) is not file:
+                raise ModelError(
+                    f"The weights are damaged: tensor {name!r} is in both "
+                    f"{self._homes[name].path} and {file.path.name}. Download the model again."
+                )
