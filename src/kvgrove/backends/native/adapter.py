@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvgrove import _core
-from kvgrove.backends.native.weights import _column_count as column_count
-from kvgrove.backends.native.weights import _part_columns as part_columns
+from kvgrove.backends.native.panels import column_count, part_columns
 from kvgrove.errors import ModelError
 from kvgrove.models import ops
 from kvgrove.models.adapter import Adapter, bare_name

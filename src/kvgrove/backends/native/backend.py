@@ -29,7 +29,7 @@ class NativeModel:
     ) -> None:
         self.model = model
         self.weights = Weights(model, checkpoint, threads, quantize)
-        self.target, self.arithmetic = choose_kernels(self.weights.all_bf16 and not portable)
+        self.target, self.arithmetic = choose_kernels(self.weights.suit_bf16_dots and not portable)
         self.workers = _core.Workers(threads)
         padded_vocab = -(-model.vocab_size // _core.PANEL_WIDTH) * _core.PANEL_WIDTH
         self._logits = np.empty((0, padded_vocab), np.float32)

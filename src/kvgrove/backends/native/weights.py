@@ -1,113 +1,83 @@
-"""Reads a model's weights once, into the panels that the kernels take, in their stored width."""
+"""Reads a model's weights once, into the panels that the kernels take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvgrove import _core
 from kvgrove.backends.native.memory import Region
+from kvgrove.backends.native.panels import Piece, column_count, part_columns, plan_pieces
+from kvgrove.backends.native.quant_rounding import KINDS
 from kvgrove.checkpoint import Checkpoint, Tensor
-from kvgrove.errors import ModelError
+from kvgrove.checkpoint.quantized import BLOCKS
+from kvgrove.errors import InvalidRequest, ModelError
 from kvgrove.models import ops
 
-_PANEL = _core.PANEL_WIDTH
-_BLOCK_VALUES = 1 << 18  # Read, hashed and packed while they are in the CPU's cache.
 _MOST_READERS = 8
 
 
 class Weights:
-    """Every matrix and vector that `model` names. Shapes are checked before anything is read."""
+    """Every matrix and vector that `model` names. Shapes are checked before anything is read.
 
-    def __init__(self, model: ops.Model, checkpoint: Checkpoint, threads: int) -> None:
-        packers: dict[ops.Matrix, _Packer] = {}
+    Weights keep their stored type, unless `quantize` is "int8" or "int4". `pieces` has, for each
+    matrix, the first column and the panels of each run of one type.
+    """
+
+    def __init__(
+        self, model: ops.Model, checkpoint: Checkpoint, threads: int, quantize: str | None = None
+    ) -> None:
+        plans: dict[ops.Matrix, list[Piece]] = {}
         vectors: dict[ops.Vector, Tensor] = {}
         for op in model.ops:
             if isinstance(op, ops.Embed | ops.Product):
                 matrix = op.table if isinstance(op, ops.Embed) else op.matrix
-                packers[matrix] = _Packer(matrix, checkpoint)
+                tensors = _tensors_of(matrix, checkpoint)
+                plans[matrix] = plan_pieces(matrix, tensors, _rounded_type(op, tensors, quantize))
             for vector in _vectors_of(op):
                 vectors[vector] = _shaped(checkpoint, vector.name, (vector.size,))
 
+        pieces = [piece for plan in plans.values() for piece in plan]
         self.vectors = {vector: tensor.read_float32() for vector, tensor in vectors.items()}
-        self.all_bf16 = all(packer.dtype == "bf16" for packer in packers.values())
+        self.suit_bf16_dots = not any(piece.kind in ("f32", "f16") for piece in pieces)
+        self.pieces: dict[ops.Matrix, list[tuple[int, _core.Matrix]]] = {key: [] for key in plans}
         # One region, in the order of use: a kernel then prefetches from a matrix into the next.
-        sizes = [packer.size for packer in packers.values()]
+        sizes = [piece.size for piece in pieces]
         spaces = np.split(Region(sum(sizes)).bytes, np.cumsum(sizes[:-1]))
         with ThreadPoolExecutor(min(threads, _MOST_READERS)) as readers:
-            packed = readers.map(_Packer.pack, packers.values(), spaces)
-            self.matrices = dict(zip(packers, packed, strict=True))
+            for piece, packed in zip(pieces, readers.map(Piece.pack, pieces, spaces), strict=True):
+                self.pieces[piece.matrix].append((piece.first, packed))
 
     def bias(self, op: ops.Product) -> NDArray[np.float32] | None:
         """The biases of a product's parts, in the order of its packed columns."""
         if not op.biases:
             return None
-        bias = np.zeros(_column_count(op.matrix), np.float32)
-        for vector, columns in zip(op.biases, _part_columns(op.matrix), strict=True):
+        bias = np.zeros(column_count(op.matrix), np.float32)
+        for vector, columns in zip(op.biases, part_columns(op.matrix), strict=True):
             bias[columns] = self.vectors[vector]
         return bias
 
 
-class _Packer:
-    def __init__(self, matrix: ops.Matrix, checkpoint: Checkpoint) -> None:
-        self._matrix = matrix
-        self._tensors = [
-            _shaped(
-                checkpoint,
-                name,
-                (matrix.depth, size) if matrix.transposed else (size, matrix.depth),
+def _tensors_of(matrix: ops.Matrix, checkpoint: Checkpoint) -> list[Tensor]:
+    order = -1 if matrix.transposed else 1
+    return [_shaped(checkpoint, name, (size, matrix.depth)[::order]) for name, size in matrix.parts]
+
+
+def _rounded_type(
+    op: ops.Embed | ops.Product, tensors: Sequence[Tensor], quantize: str | None
+) -> str | None:
+    if quantize is None:
+        return None
+    for tensor in tensors:
+        if tensor.dtype in BLOCKS:
+            raise InvalidRequest(
+                f"quantize={quantize!r} does not apply: the model is quantised already "
+                f"({tensor.name} is {tensor.dtype.upper()}). Leave the keyword out."
             )
-            for name, size in matrix.parts
-        ]
-        stored = {tensor.dtype for tensor in self._tensors}
-        self.dtype = stored.pop() if len(stored) == 1 else "f32"
-        self._depth = matrix.depth + matrix.depth % 2
-        self._panels = -(-_column_count(matrix) // _PANEL)
-        self.size = self._panels * self._depth * _PANEL * (4 if self.dtype == "f32" else 2)
-
-    def pack(self, space: NDArray[np.uint8]) -> _core.Matrix:
-        # Two bf16 neighbours in depth stay together, so they move as one 32-bit unit.
-        unit = np.uint16 if self.dtype == "f16" else np.uint32
-        panels = space.view(unit).reshape(self._panels, -1, _PANEL)
-        run = _PANEL // 2 if self._matrix.gated else _PANEL
-        for tensor, columns in zip(self._tensors, _part_columns(self._matrix), strict=True):
-            done = 0
-            for block in self._blocks(tensor):
-                if block.shape[1] < self._depth:
-                    block = np.pad(block, ((0, 0), (0, 1)))
-                units = np.ascontiguousarray(block).view(unit)
-                while len(units):
-                    panel, lane = divmod(int(columns[done]), _PANEL)
-                    count = min(run - lane % run, len(units))
-                    panels[panel, :, lane : lane + count] = units[:count].T
-                    units, done = units[count:], done + count
-        kind = _core.WeightType[self.dtype]
-        return _core.Matrix(space, kind, self._depth, _column_count(self._matrix))
-
-    def _blocks(self, tensor: Tensor) -> Iterator[NDArray[Any]]:
-        """Blocks of [outputs, depth]."""
-        rows = max(1, _BLOCK_VALUES // self._depth // _PANEL) * _PANEL
-        if tensor.dtype == self.dtype and not self._matrix.transposed:
-            return tensor.blocks(rows)
-        whole = tensor.read() if tensor.dtype == self.dtype else tensor.read_float32()
-        whole = whole.T if self._matrix.transposed else whole
-        return (whole[first : first + rows] for first in range(0, len(whole), rows))
-
-
-def _column_count(matrix: ops.Matrix) -> int:
-    return -(-2 * matrix.width // _PANEL) * _PANEL if matrix.gated else matrix.width
-
-
-def _part_columns(matrix: ops.Matrix) -> Sequence[NDArray[np.intp]]:
-    """The packed column of each output of each part. Gated parts take turns, half a panel each."""
-    outputs = np.arange(matrix.width)
-    if not matrix.gated:
-        return np.split(outputs, np.cumsum([size for _, size in matrix.parts[:-1]], dtype=int))
-    half = _PANEL // 2
-    gates = outputs + outputs // half * half
-    return [gates, gates + half]
+    # Four bits cost the most accuracy in the embedding and the output head.
+    is_vocabulary = isinstance(op, ops.Embed) or op.output == ops.LOGITS
+    return KINDS["int8" if is_vocabulary else quantize]
 
 
 def _vectors_of(op: ops.Op) -> Sequence[ops.Vector]:
@@ -120,7 +90,7 @@ def _shaped(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Tensor
     tensor = checkpoint.tensor(name)
     if tuple(tensor.shape) != shape:
         raise ModelError(
-            f"Tensor {name!r} has the shape {list(tensor.shape)}, but config.json implies "
-            f"{list(shape)}. Check that the files in {checkpoint.folder} belong together."
+            f"Tensor {name!r} has the shape {list(tensor.shape)}, but {checkpoint.config_name} "
+            f"implies {list(shape)}. Check that all of {checkpoint.path} belongs to one model."
         )
     return tensor

@@ -1,0 +1,139 @@
+"""From GGUF's quantised blocks to the core's panels, whose layout csrc/kernels.h describes.
+
+Both hold the same codes and scales, so nothing is rounded. Rows are moved to the last axis first:
+NumPy then works on long runs of 32-bit words, with four codes or more in each.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvgrove import _core
+from kvgrove.checkpoint.quantized import BLOCKS
+
+_PANEL = _core.PANEL_WIDTH
+_BLOCK = 32
+_EVERY_OTHER_FIELD = {4: 0x0F0F0F0F, 2: 0x33333333, 1: 0x55555555}
+
+Array = NDArray[Any]
+
+
+class Fields(NamedTuple):
+    """Each is [nest, ..., column]. A type without nests has one block in each, and no factors."""
+
+    scales: Array  # [nest, d or m, column], the bits of f16.
+    factors: Array  # [nest, block, a or b, column]
+    words: Array  # [nest, block, word, column]
+
+
+def nest_layout(kind: str) -> np.dtype[np.void]:
+    """One nest of one panel."""
+    values, stored = BLOCKS[kind]
+    factors = ("factors", "u1", (2 * (values > _BLOCK), _PANEL))
+    block = [factors, ("words", "<u4", (_code_bits(kind), _PANEL))]
+    scales = ("scales", "<u2", (*stored["scales"].shape, _PANEL))
+    return np.dtype([scales, ("blocks", block, (values // _BLOCK,))])
+
+
+def panel_fields(kind: str, space: NDArray[np.uint8], panels: int) -> Fields:
+    """Views of `space`, each with the panel as a new first axis."""
+    nests = space.view(nest_layout(kind)).reshape(panels, -1)
+    return Fields(nests["scales"], nests["blocks"]["factors"], nests["blocks"]["words"])
+
+
+def repack(kind: str, rows: Array) -> Fields:
+    """`rows` is [row, nest] of GGUF's blocks. Each row becomes a column."""
+    count, nests = rows.shape
+    scales, low = np.moveaxis(rows["scales"], 0, -1), _rows_last(rows["low"])
+    if BLOCKS[kind].values == _BLOCK:
+        if kind == "q8_0":
+            low ^= 0x80808080
+        elif _code_bits(kind) == 5:
+            low = np.concatenate([low, _fifth_bits(_rows_last(rows["high"]))], axis=1)
+        return Fields(scales, np.empty((nests, 1, 0, count), np.uint8), low[:, None])
+
+    factors = _rows_last(rows["factors"])
+    if kind == "q6_k":  # Each half of a nest takes its four blocks from two runs of nibbles.
+        low = _transpose_bits(low, axis=3).swapaxes(2, 3).reshape(nests, 8, 4, count)
+        high = _transpose_bits(_rows_last(rows["high"]), axis=3).swapaxes(2, 3)
+        words = np.concatenate([low, high.reshape(nests, 8, 2, count)], axis=2)
+        return Fields(scales, factors, words)
+    words = _transpose_bits(low, axis=2).reshape(nests, 8, 4, count)
+    if kind == "q5_k":
+        high = _transpose_bits(_rows_last(rows["high"]), axis=1)
+        words = np.concatenate([words, high[:, :, None]], axis=2)
+    return Fields(scales, _six_bit_factors(factors), words)
+
+
+def dequantize(kind: str, rows: Array) -> NDArray[np.float32]:
+    """The values of GGUF's blocks, as [row, depth]."""
+    scales, factors, words = repack(kind, rows)
+    bits, count = _code_bits(kind), len(rows)
+    stored = np.moveaxis(words, -1, 0).copy()[..., None].view(np.uint8)
+    codes = stored
+    if bits < 8:
+        codes = np.concatenate([stored[..., :4, :] & 15, stored[..., :4, :] >> 4], axis=-2)
+    for word in range(8):
+        if bits == 5:
+            codes[..., word, :] |= (stored[..., 4, :] >> word & 1) << 4
+        elif bits == 6:
+            codes[..., word, :] |= (stored[..., 4 + word // 4, :] >> word % 4 * 2 & 3) << 4
+    halves = codes.reshape(*codes.shape[:3], 2, _BLOCK // 2).astype(np.float32)
+    own = np.moveaxis(scales, -1, 0).view(np.float16).astype(np.float32)[..., None, None, None]
+    nested = np.moveaxis(factors, -1, 0).view(np.int8).astype(np.float32)[..., None]
+    with np.errstate(invalid="ignore"):
+        if kind == "q6_k":
+            values = own[:, :, 0] * nested * (halves - 32)
+        elif nested.size:
+            scale, offset = own[:, :, 0] * nested[..., :1, :], own[:, :, 1] * nested[..., 1:, :]
+            values = scale * halves - offset
+        elif own.shape[2] == 2:
+            values = own[:, :, 0] * halves + own[:, :, 1]
+        else:
+            values = own[:, :, 0] * (halves - 2 ** (bits - 1))
+    return np.asarray(values, np.float32).reshape(count, -1)
+
+
+def _code_bits(kind: str) -> int:
+    return int(kind[1])
+
+
+def _rows_last(field: Array) -> Array:
+    return np.moveaxis(field, 0, -1).copy()
+
+
+def _transpose_bits(words: Array, axis: int) -> Array:
+    """Cut each byte into as many fields as `axis` has words. In place, field k of word j becomes
+    field j of word k."""
+    step, shift, inner = words.shape[axis] // 2, 4, words[(0,) * (axis + 1)].size
+    while step:
+        pairs = words.reshape(-1, 2, step * inner)
+        first, second = pairs[:, 0], pairs[:, 1]
+        changed = (first >> shift ^ second) & _EVERY_OTHER_FIELD[shift]
+        second ^= changed
+        first ^= changed << shift
+        step, shift = step // 2, shift // 2
+    return words
+
+
+def _fifth_bits(halves: Array) -> Array:
+    """GGUF has the bit of code 4j + i at 4j + i; a panel has it at 8i + j."""
+    spread = _spread_bits().take(halves)
+    return np.asarray(spread[:, :1] | spread[:, 1:] << 4)
+
+
+@cache
+def _spread_bits() -> NDArray[np.uint32]:
+    halves, spread = np.arange(2**16, dtype=np.uint32), np.zeros(2**16, np.uint32)
+    for bit in range(16):
+        spread |= (halves >> bit & 1) << (bit % 4 * 8 + bit // 4)
+    return spread
+
+
+def _six_bit_factors(packed: Array) -> Array:
+    """The first four blocks' lie in the low bits of two rows, and the others' in what is left."""
+    first, shared = packed[:, :2], packed[:, 2:]
+    rest = np.concatenate([shared & 15, shared >> 4], axis=1) | first >> 6 << 4
+    return np.concatenate([first & 63, rest], axis=2).swapaxes(1, 2)
