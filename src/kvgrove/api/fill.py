@@ -101,7 +101,7 @@ class _Draft:
         return Row(
             {name: answer.value for name, answer in self.answers.items()},
             {name: answer.scores for name, answer in self.answers.items() if answer.scores},
-            "" if source is None else source.whole(),
+            source or "",
             self.context,
             prompt_tokens,
             cached_tokens,
