@@ -18,6 +18,7 @@ from pathlib import Path
 import kvgrove
 from benchmarks.machine import cpu_name, peak_memory
 from benchmarks.text import natural_tokens
+from kvgrove.api.scores import LowMassWarning
 from kvgrove.checkpoint import open_checkpoint
 from kvgrove.cli import main as run_command
 from kvgrove.cli.options import DEFAULT_MODEL
@@ -57,7 +58,7 @@ def write_rows(path: Path, count: int) -> Path:
 
 
 def measure_command(arguments: list[str]) -> tuple[float, int]:
-    warnings.simplefilter("ignore", UserWarning)  # A random model gives options a low mass.
+    warnings.simplefilter("ignore", LowMassWarning)  # A random model gives options a low mass.
     start = time.perf_counter()
     if status := run_command(arguments):
         raise SystemExit(status)
@@ -66,7 +67,7 @@ def measure_command(arguments: list[str]) -> tuple[float, int]:
 
 def rate_behind_rubric(model: str) -> None:
     """All get the same items over the same warm rubric, and nothing else in the cache."""
-    warnings.simplefilter("ignore", UserWarning)
+    warnings.simplefilter("ignore", LowMassWarning)
     with open_checkpoint(model) as checkpoint:
         tokens = natural_tokens(checkpoint.folder)
     with kvgrove.load(model) as engine:

@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 import kvgrove
-from tests.support.checks import work
+from tests.support.checks import assert_same_bits, work
 
 # A random model gives every option a low mass.
 pytestmark = pytest.mark.filterwarnings("ignore::kvgrove.api.scores.LowMassWarning")
@@ -44,8 +44,8 @@ def test_choices_and_ranges_are_what_score_gives(engine):
         stars = engine.score(f"Review: so\nMood: {mood.best}\n", range(11))
 
     assert row.values == {"mood": mood.best, "stars": stars.best}
-    assert row.scores["mood"].probs == mood.probs
-    assert row.scores["stars"].expected == stars.expected
+    assert_same_bits([*row.scores["mood"].logprobs.values()], [*mood.logprobs.values()])
+    assert_same_bits(row.scores["stars"].expected, stars.expected)
 
 
 def test_free_text_is_what_generate_gives_up_to_a_line_end(engine):

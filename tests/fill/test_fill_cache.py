@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 
-from tests.support.checks import work
+from tests.support.checks import assert_same_bits, work
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvgrove.api.scores.LowMassWarning")
 
@@ -19,9 +19,12 @@ def reviews(count):
     return [{"review": f"{n} " + "the good story " * (n % 7)} for n in range(count)]
 
 
-def result(row):
-    logprobs = {name: scores.logprobs for name, scores in row.scores.items()}
-    return row.values, logprobs, row.text, row.context.tokens
+def assert_same_rows(actual, expected):
+    for one, other in zip(actual, expected, strict=True):
+        assert (one.values, one.text) == (other.values, other.text)
+        assert one.context.tokens == other.context.tokens
+        for name, scores in other.scores.items():
+            assert_same_bits([*one.scores[name].logprobs.values()], [*scores.logprobs.values()])
 
 
 @pytest.mark.parametrize("template", [TEXT, CHAT], ids=["text", "chat"])
@@ -31,7 +34,7 @@ def test_each_row_equals_that_row_alone_and_the_head_is_computed_once(new_engine
         rows = list(engine.fill(template, records))
     alone = [next(new_engine().fill(template, [record])) for record in records]
 
-    assert list(map(result, rows)) == list(map(result, alone))
+    assert_same_rows(rows, alone)
     assert sum(row.cached_tokens < len(HEAD) for row in rows) == 1
     assert [row.cached_tokens for row in alone] == [0] * len(records)
     # A slot may compute a few tokens that do not stay in the row.
@@ -55,11 +58,11 @@ def test_a_small_memory_changes_no_row_and_computes_little_again(new_engine):
     roomy, records = new_engine(), reviews(60)
     tight = new_engine(memory=1024 * roomy._core.kv.bytes_per_token)
     with work(roomy) as easy:
-        expected = list(map(result, roomy.fill(TEXT, records)))
+        expected = list(roomy.fill(TEXT, records))
     with work(tight) as hard:
-        actual = list(map(result, tight.fill(TEXT, records)))
+        actual = list(tight.fill(TEXT, records))
 
-    assert actual == expected
+    assert_same_rows(actual, expected)
     assert hard.evicted > 0
     assert hard.computed <= 1.1 * easy.computed
 

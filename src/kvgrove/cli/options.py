@@ -47,7 +47,15 @@ def engine_flags(*, disk_by_default: bool) -> Callable[[Command], Command]:
     folder = "the user's cache folder" if disk_by_default else "none"
     rope = 'As in config.json: \'{"rope_type": "linear", "factor": 4}\'.'
     group = [
-        flag("model", str, "NAME", "Hub name or folder.", "--model", "-m", default=DEFAULT_MODEL),
+        flag(
+            "model",
+            str,
+            "NAME",
+            "Hub name, folder or GGUF.",
+            "--model",
+            "-m",
+            default=DEFAULT_MODEL,
+        ),
         flag("memory", str, "SIZE", "Most KV state in memory, such as 512MB or 2GiB."),
         flag("context_size", int, "N", "Longest sequence. Default: the model's."),
         flag("chunk_size", int, "N", "Most tokens in one forward pass."),
@@ -55,6 +63,9 @@ def engine_flags(*, disk_by_default: bool) -> Callable[[Command], Command]:
         flag("precision", str, "NAME", "auto, or portable for the same bits on every CPU."),
         flag("speculate", bool, None, "Draft tokens; changes speed only.", default=True),
         flag("rope_scaling", str, "JSON", rope),
+        flag("quantize", str, "NAME", "int8 or int4 weights, packed at load."),
+        flag("backend", str, "NAME", "auto, native or transformers."),
+        flag("device", str, "NAME", "A torch device, such as cuda, for transformers."),
         flag("cache_dir", Path, "FOLDER", f"Folder of the disk tier. Default: {folder}."),
         flag("disk", str, "SIZE", "Size of the disk tier. Default: 10GB."),
     ]
