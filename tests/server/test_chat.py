@@ -104,6 +104,8 @@ def test_a_schema_gives_an_object_that_the_client_parses(client):
 
     assert isinstance(whole.choices[0].message.parsed, Verdict)
     assert streamed.choices[0].message.parsed == whole.choices[0].message.parsed
+    turns = [*user(STORY), whole.choices[0].message.model_dump(warnings=False), *user("why?")]
+    assert client.chat.completions.create(messages=turns, **GREEDY).choices
 
 
 def test_json_mode_gives_an_object(client, engine):

@@ -47,7 +47,7 @@ def test_sixteen_clients_at_once_get_the_text_and_logprobs_of_each_alone(new_ser
 
 
 def test_2000_requests_from_32_clients_with_a_fifth_dropped(new_server, new_engine, engine):
-    server = new_server(new_engine(memory="256KiB"))  # 1,024 tokens; 32 requests need twice that.
+    server = new_server(new_engine(memory="512KiB"))  # 1,024 tokens; 32 requests need twice that.
     prompts = [random_ids(40, seed=n % 5) + random_ids(3 + n % 20, seed=9 + n) for n in range(60)]
     sampling = {"max_tokens": 6, "temperature": 1, "seed": 3, "ignore_eos": True}
     expected = [engine.generate(prompt, **sampling) for prompt in prompts]

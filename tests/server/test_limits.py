@@ -55,6 +55,11 @@ def test_a_large_body_of_unknown_length_is_refused(server):
     refusal(server.http.post("/v1/completions", content=(b" " * 2**20 for _ in range(5))), 413)
 
 
+def test_a_body_of_very_many_parts_is_refused(server):
+    refusal(server.send("/v1/chat/completions", messages=[{}] * 50_000), 413)
+    refusal(server.send("/v1/completions", logit_bias=dict.fromkeys(range(50_000), 1)), 413)
+
+
 def test_a_body_that_never_comes_times_out(new_server):
     with new_server(stall_seconds=0.05).connect() as connection:
         connection.sendall(request_head("/v1/completions", 100) + b"{")

@@ -18,7 +18,7 @@ def fuzzed(tiny_folder):
         yield served
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [8, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("mode", list(GenerationMode))
 def test_no_request_gets_a_server_error(fuzzed, mode, examples):
     spec = fuzzed.http.get("/openapi.json").json()

@@ -53,6 +53,7 @@ def test_a_score_takes_messages_or_a_batch(server, engine):
         {"options": [10**400], "prompt": "a"},
         {"options": list(range(1025)), "prompt": "a"},
         {"options": list(range(1000)), "prompt": ["a"] * 17},
+        {"options": list(range(1000)), "prompt": "a", "end": "a" * 5000},
     ],
 )
 def test_a_bad_score_is_refused(server, fields):
@@ -83,6 +84,21 @@ def test_a_bad_record_fails_the_fill_or_its_row(server):
     good, bad = server.post("/v1/fill", on_error="record", **request)["rows"]
     assert good["error"] is None
     assert "'text'" in bad["error"]
+
+
+@pytest.mark.parametrize(
+    ("template", "records"),
+    [
+        ("{a}" * 257, [{"a": "b"}]),
+        ("{a}" * 200, [{"a": "b" * 100_000}]),
+        ("b" * 20_000 + "{x:1|2}", [{}] * 1000),
+        ("a{x:1..10000}", [{}] * 2),
+    ],
+    ids=["fields", "values", "text", "options"],
+)
+def test_a_fill_that_multiplies_out_too_large_is_refused(server, template, records):
+    error = refusal(server.send("/v1/fill", template=template, records=records), 400)
+    assert error["code"] == "batch_too_large"
 
 
 def test_explain_says_where_the_match_ends_and_computes_nothing(server):
@@ -121,7 +137,7 @@ def test_a_pin_ends_by_itself(server):
 
 
 def test_pins_take_half_of_the_memory_at_most(new_server, new_engine):
-    server = new_server(new_engine(memory="64KiB"))  # 256 tokens
+    server = new_server(new_engine(memory="128KiB"))  # 256 tokens
     refusal(server.send("/v1/cache/pins", prompt=[448]), 400)
     assert (
         refusal(server.send("/v1/cache/pins", prompt=random_ids(129)), 400)["code"]
@@ -156,7 +172,7 @@ def test_metrics_count_hits_by_tier_evictions_and_first_tokens(new_server, new_e
     first, second = random_ids(200), random_ids(200, seed=1)
     with new_engine(cache_dir=tmp_path) as earlier:
         earlier.context(first)
-    server = new_server(new_engine(memory="64KiB", cache_dir=tmp_path))
+    server = new_server(new_engine(memory="128KiB", cache_dir=tmp_path))
 
     usages = [
         server.post("/v1/completions", prompt=prompt, max_tokens=1, ignore_eos=True)["usage"]
@@ -170,4 +186,4 @@ def test_metrics_count_hits_by_tier_evictions_and_first_tokens(new_server, new_e
     assert found["evicted_tokens_total",] == server.engine.stats().evicted_tokens > 0
     assert found["time_to_first_token_seconds_count",] == 3
     assert found["requests_total", "/v1/completions", "200"] == 3
-    assert (found["queue_sequences",], found["memory_limit_bytes",]) == (0, 65536)
+    assert (found["queue_sequences",], found["memory_limit_bytes",]) == (0, 128 << 10)

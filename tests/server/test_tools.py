@@ -127,6 +127,14 @@ def test_promises_that_cannot_be_kept_are_refused(tool_server):
     assert refusal(both, 400)["param"] == "response_format"
 
 
+def test_earlier_arguments_that_are_not_sound_json_are_kept_as_text(tool_server):
+    server = tool_server(TAGGED)
+    for arguments in ("{", "[" * 950 + "]" * 950, '"\\ud800"'):
+        call = {"id": "1", "function": {"name": "time", "arguments": arguments}}
+        turns = [*user("a"), {"role": "assistant", "tool_calls": [call]}]
+        assert server.post("/v1/cache/explain", messages=turns)["prompt_tokens"] > len(arguments)
+
+
 def read(form, pieces):
     reader = CallReader(form, {"time"})
     content = "".join(map(reader.push, pieces))

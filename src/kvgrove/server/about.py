@@ -1,14 +1,11 @@
 """Routes that compute nothing: the model's name and tokenizer, health and metrics."""
 
-from typing import Annotated
-
 from fastapi import APIRouter, Request
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import Field
 from starlette.responses import Response
 
 from kvgrove.errors import Error
-from kvgrove.server.fields import ForModel
+from kvgrove.server.fields import ForModel, Items
 from kvgrove.server.service import CurrentCall, Service
 from kvgrove.server.wire import Json, Refusal, json_response
 
@@ -21,7 +18,7 @@ class TokenizeRequest(ForModel):
 
 
 class DetokenizeRequest(ForModel):
-    tokens: list[Annotated[int, Field(ge=0)]]
+    tokens: Items[int]
 
 
 @router.get("/v1/models")

@@ -12,6 +12,7 @@ from starlette.types import Receive
 from kvgrove.server.settings import Limits
 from kvgrove.server.wire import Refusal
 
+_CONTAINERS = (dict, list)
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -26,24 +27,23 @@ async def read_body(headers: Headers, receive: Receive, limits: Limits) -> bytes
         raise Refusal(408, message, headers={"Connection": "close"}) from None
 
 
-def check_json(body: bytes, limits: Limits) -> None:
+def parse_json(body: bytes, limits: Limits) -> object:
     """Refuse what Python's parser lets through, but no answer could quote: NaN, half characters."""
-    too_deep = Refusal(400, f"The JSON nests deeper than {limits.nesting} levels.", code="too_deep")
     try:
         text = body.decode("utf-8-sig")
         value = json.loads(text, parse_float=_finite_number, parse_constant=_finite_number)
-        if _nests_deeper(value, limits.nesting):
-            raise too_deep
+        _check_shape(value, limits)
         if _SURROGATE_ESCAPE.search(text):
             json.dumps(value, ensure_ascii=False).encode()
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep(limits) from None
     except UnicodeEncodeError:
         message = "A string holds half of a surrogate pair. Send whole characters."
         raise Refusal(400, message, code="invalid_json") from None
     except ValueError as error:
         message = f"The body is not JSON in UTF-8: {error}."
         raise Refusal(400, message, code="invalid_json") from None
+    return value
 
 
 async def _read_parts(receive: Receive, limits: Limits) -> bytes:
@@ -70,16 +70,25 @@ def _finite_number(text: str) -> float:
     return number
 
 
-def _nests_deeper(value: object, limit: int) -> bool:
-    level = [value]
-    for _ in range(limit):
+def _check_shape(value: object, limits: Limits) -> None:
+    """Validation runs on the event loop, and takes time for each object, list and key."""
+    level, parts = [value], 0
+    for _ in range(limits.nesting):
+        parts += len(level) + sum(len(parent) for parent in level if isinstance(parent, dict))
+        if parts > limits.json_parts:
+            message = f"The JSON has more than {limits.json_parts:,} objects, lists and keys."
+            raise Refusal(413, f"{message} Send less at a time.", code="body_too_large")
         level = [
             child
             for parent in level
-            if isinstance(parent, dict | list)
+            if isinstance(parent, _CONTAINERS)
             for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
+            if isinstance(child, _CONTAINERS)
         ]
         if not level:
-            return False
-    return True
+            return
+    raise _too_deep(limits)
+
+
+def _too_deep(limits: Limits) -> Refusal:
+    return Refusal(400, f"The JSON nests deeper than {limits.nesting} levels.", code="too_deep")

@@ -1,5 +1,6 @@
 """`/v1/cache`: ask what a prompt would reuse, and keep one from eviction for a while."""
 
+import math
 from typing import Annotated
 
 from fastapi import APIRouter
@@ -10,7 +11,6 @@ from kvgrove.api.explain import Explanation
 from kvgrove.server.prompts import Prompted
 from kvgrove.server.service import CurrentCall
 from kvgrove.server.settings import MAX_PIN_SECONDS
-from kvgrove.server.tenant import pinned_size
 from kvgrove.server.wire import Json, json_response
 
 router = APIRouter()
@@ -33,7 +33,8 @@ async def create_pin(request: PinRequest, call: CurrentCall) -> Response:
     pins, core = call.tenant.pins, call.service.core
     call.enter_queue(1)
     [context] = await call.run(lambda: request.contexts(call))
-    size = pinned_size(len(context), core.page_size, core.kv.bytes_per_token)
+    # The most that it can hold: whole pages, none of them shared with another pin.
+    size = math.ceil(len(context) / core.page_size) * core.lane.backend.page_bytes
     pin_id = pins.reserve(size, request.seconds)
     try:
         pin = await call.run(context.pin)

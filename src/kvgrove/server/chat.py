@@ -13,7 +13,7 @@ from kvgrove.api.context import Context
 from kvgrove.api.job import Event
 from kvgrove.api.reply import Reply
 from kvgrove.server.choices import heading, stream_choices
-from kvgrove.server.fields import Fields, Messages, NamedSchema, Sampling, schema_keywords
+from kvgrove.server.fields import Fields, Items, Messages, NamedSchema, Sampling, schema_keywords
 from kvgrove.server.generation import Generation, finish_reason
 from kvgrove.server.logprobs import chat_logprobs
 from kvgrove.server.prompts import chat_context
@@ -61,7 +61,7 @@ class ChatRequest(Sampling):
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     store: Literal[False] = False
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: Items[Literal["text"]] = ["text"]
 
     def keywords(self) -> Json:
         if self.top_logprobs and not self.logprobs:

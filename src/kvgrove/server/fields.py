@@ -1,16 +1,19 @@
 """The parts of a request that several routes share. A field that is not listed is refused."""
 
-import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
-from kvgrove.server.settings import MAX_SAMPLES, MAX_STOPS
-from kvgrove.server.wire import Json, unsupported
+from kvgrove.server.body import parse_json
+from kvgrove.server.settings import MAX_SAMPLES, MAX_STOPS, Limits
+from kvgrove.server.wire import Json, Refusal, unsupported
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenKey = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,10}$")]
-Prompts = str | list[int] | list[str] | list[list[int]]
+T = TypeVar("T")
+# Otherwise a list of a million bad items would get a million complaints.
+Items = Annotated[list[T], Field(fail_fast=True)]
+Prompts = str | Items[int] | Items[str] | Items[Items[int]]
 
 
 class Fields(BaseModel):
@@ -36,6 +39,7 @@ class TextPart(Fields):
 class FunctionCall(Fields):
     name: str
     arguments: str
+    parsed_arguments: Any = None  # The official client's copy, which it sends back.
 
 
 class ToolCall(Fields):
@@ -47,8 +51,8 @@ class ToolCall(Fields):
     def for_template(self) -> Json:
         """OpenAI sends arguments as JSON text. Chat templates want them as a value."""
         try:
-            arguments = json.loads(self.function.arguments or "{}")
-        except (ValueError, RecursionError):
+            arguments = parse_json(self.function.arguments.encode() or b"{}", Limits())
+        except Refusal:  # A model wrote them, so they may be anything.
             arguments = self.function.arguments
         function = {"name": self.function.name, "arguments": arguments}
         return {"id": self.id, "type": "function", "function": function}
@@ -56,11 +60,12 @@ class ToolCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] = ""
+    content: str | Items[TextPart] = ""
     name: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
     annotations: Annotated[list[Any], Field(max_length=0)] = []  # Clients send our own back.
+    parsed: Any = None  # The official client's copy of the content, likewise.
 
     def for_template(self) -> Json:
         parts = self.content
@@ -74,7 +79,7 @@ class Message(Fields):
         return message
 
 
-Messages = Annotated[list[Message], Field(min_length=1)]
+Messages = Annotated[Items[Message], Field(min_length=1)]
 
 
 class Generating(ForModel):
@@ -106,7 +111,7 @@ class Sampling(Generating):
 
     n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
     seed: int | None = None
-    stop: str | Annotated[list[str], Field(max_length=MAX_STOPS)] = []
+    stop: str | Annotated[Items[str], Field(max_length=MAX_STOPS)] = []
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = {}

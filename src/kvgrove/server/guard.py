@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvgrove.server.access import check_source, find_tenant
-from kvgrove.server.body import check_json, read_body
+from kvgrove.server.body import parse_json, read_body
 from kvgrove.server.service import Call, Service
 from kvgrove.server.wire import refusal_for
 
@@ -45,7 +45,7 @@ class Guard:
         tenant = find_tenant(service, headers)
         body = await read_body(headers, receive, service.limits)
         if body:
-            check_json(body, service.limits)
+            parse_json(body, service.limits)
             # JSON is all we take, so `curl -d` works without a header.
             MutableHeaders(scope=scope)["content-type"] = "application/json"
         call = scope["kvgrove.call"] = Call(service, tenant)

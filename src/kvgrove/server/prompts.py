@@ -5,7 +5,7 @@ from typing import Any
 
 from kvgrove.api.context import Context
 from kvgrove.errors import ContextOverflow, InvalidRequest
-from kvgrove.server.fields import ForModel, Messages, split_prompts
+from kvgrove.server.fields import ForModel, Items, Messages, split_prompts
 from kvgrove.server.service import Call
 from kvgrove.server.wire import Json, Refusal, unsupported
 
@@ -13,7 +13,7 @@ from kvgrove.server.wire import Json, Refusal, unsupported
 class Prompted(ForModel):
     """A request of one of our own routes, which take `messages` in place of `prompt`."""
 
-    prompt: str | list[int] | None = None
+    prompt: str | Items[int] | None = None
     messages: Messages | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None

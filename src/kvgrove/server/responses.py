@@ -14,7 +14,14 @@ from starlette.responses import Response
 
 from kvgrove.api.job import Event
 from kvgrove.api.reply import Reply
-from kvgrove.server.fields import Fields, Generating, NamedSchema, schema_keywords, template_role
+from kvgrove.server.fields import (
+    Fields,
+    Generating,
+    Items,
+    NamedSchema,
+    schema_keywords,
+    template_role,
+)
 from kvgrove.server.generation import Generation
 from kvgrove.server.prompts import chat_context
 from kvgrove.server.service import Call, CurrentCall
@@ -30,6 +37,7 @@ class InputText(Fields):
     text: str
     annotations: Empty = []
     logprobs: Empty = []
+    parsed: Any = None  # The official client's copy of the text, which it sends back.
 
 
 class InputMessage(Fields):
@@ -37,7 +45,7 @@ class InputMessage(Fields):
 
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[InputText]
+    content: str | Items[InputText]
     id: str | None = None
     status: str | None = None
 
@@ -56,7 +64,7 @@ class TextOptions(Fields):
 
 
 class ResponseRequest(Generating):
-    input: str | Annotated[list[InputMessage], Field(min_length=1)]
+    input: str | Annotated[Items[InputMessage], Field(min_length=1)]
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None

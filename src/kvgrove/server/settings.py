@@ -6,7 +6,9 @@ MAX_SAMPLES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_OPTIONS = 1024
+MAX_SCORED = 16_384  # Options, over all prompts of a batch.
 MAX_RECORDS = 1024
+MAX_FIELDS = 256
 MAX_PIN_SECONDS = 86_400
 
 
@@ -14,6 +16,7 @@ MAX_PIN_SECONDS = 86_400
 class Limits:
     body_bytes: int = 4 << 20
     nesting: int = 64
+    json_parts: int = 50_000  # Objects, lists and keys in a body.
     queue: int = 256  # Sequences that run or wait, over all requests.
     pinned_share: float = 0.5  # Of `memory`, split evenly between the tenants.
     stored_bytes: int = 64 << 20  # Of stored responses, for each tenant.

@@ -4,7 +4,6 @@ Used on the event loop only, so nothing here needs a lock.
 """
 
 import asyncio
-import math
 import secrets
 from collections import OrderedDict
 from collections.abc import Callable
@@ -120,8 +119,3 @@ class Tenant:
     def count(self, prompt_tokens: int, cached_tokens: int) -> None:
         self.prompt_tokens += prompt_tokens
         self.cached_tokens += cached_tokens
-
-
-def pinned_size(tokens: int, page_size: int, bytes_per_token: int) -> int:
-    """The most that a pin can hold: whole pages, none shared with another pin."""
-    return math.ceil(tokens / page_size) * page_size * bytes_per_token

@@ -148,7 +148,8 @@ async function explain() {
   byId("answer").hidden = false;
   byId("verdict").textContent = match.verdict;
   if (match.reason) byId("verdict").append(" ", element("span", "tag", match.reason));
-  byId("why").textContent = match.message;
+  // An explanation's first line is what the verdict has just said.
+  byId("why").textContent = match.reason ? match.message.replace(/.*\n?/, "") : match.message;
   byId("cached-text").textContent = match.cached_text ?? "";
   byId("new-text").textContent = match.new_text ?? "";
   const split = byId("split");
