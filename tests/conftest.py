@@ -9,6 +9,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import kvgrove
+from tests.support import backends
+from tests.support.families import write_family
 from tests.support.tiny import Tiny, write_tiny
 
 # Libraries read these when imported. The tests download two models and report to nobody.
@@ -53,6 +55,20 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def family_folder(tmp_path_factory):
+    """family_folder(name, **config fields) is a tiny model's folder, written once."""
+    folders = {}
+
+    def folder(family, **fields):
+        key = repr((family, fields))
+        if key not in folders:
+            folders[key] = write_family(tmp_path_factory.mktemp(family), family, **fields)
+        return folders[key]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
 def tiny_folder(tiny_model):
     return tiny_model()
 
@@ -62,13 +78,27 @@ def tiny_gpt2_folder(tiny_model):
     return tiny_model(family="gpt2", dtype="f32")
 
 
+def pytest_generate_tests(metafunc):
+    if "on_backend" in metafunc.fixturenames and backends.runs_on_both(metafunc.definition):
+        metafunc.parametrize("on_backend", ["native", "transformers"], indirect=True)
+
+
 @pytest.fixture
-def new_engine(tiny_folder):
+def on_backend(request, monkeypatch):
+    """The keywords of `load` for the backend that a test of the public interface now runs on."""
+    if getattr(request, "param", "native") == "native":
+        return {}
+    backends.tolerate_rounding(request.module, monkeypatch)
+    return {"backend": "transformers"}
+
+
+@pytest.fixture
+def new_engine(tiny_folder, on_backend):
     """`new_engine(folder=None, **load_keywords)` loads a fresh engine, closed after the test."""
     with contextlib.ExitStack() as engines:
 
         def load(folder=None, **keywords):
-            keywords.setdefault("threads", 1)
+            keywords = {"threads": 1, **on_backend, **keywords}
             return engines.enter_context(kvgrove.load(folder or tiny_folder, **keywords))
 
         yield load

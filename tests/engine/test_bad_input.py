@@ -123,7 +123,7 @@ def test_banning_every_token(engine):
         engine.generate(PROMPT, logit_bias=dict.fromkeys(range(VOCAB_SIZE), -math.inf))
 
 
-@pytest.mark.parametrize("count", [-1, 1.5, "2", None, 10**12])
+@pytest.mark.parametrize("count", [-1, 1.5, "2", None, 2**20 + 1])
 def test_a_bad_number_of_samples(engine, count):
     assert_refused(engine, "sample", PROMPT, n=count, match=r"\bn\b")
 

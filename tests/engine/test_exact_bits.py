@@ -6,25 +6,39 @@ import pytest
 import kvgrove
 from kvgrove import _core
 from tests.support.checks import assert_same_bits, assert_same_reply, work
+from tests.support.families import FAMILIES
+from tests.support.gguf_files import QUANTIZED, write_quantized
 from tests.support.reference import natural_ids
 from tests.support.shapes import SHAPES
 from tests.support.steps import Steps
 from tests.support.tiny import random_ids, write_tiny
 
-# The fastest target of each family of arithmetic. Without bf16 dot products, they are emulated.
-FAMILIES = {name.endswith("_bf16"): name for name in _core.supported_targets()}.values()
+# The fastest target of each arithmetic. Where the CPU has no bf16 dot products, one emulates them.
+TARGETS = list({name.endswith("_bf16"): name for name in _core.supported_targets()}.values())
+MODELS = [
+    *(("shape", name, target) for name in SHAPES for target in TARGETS),
+    *(("quantized", name, TARGETS[0]) for name in QUANTIZED),
+    *(("quantized", name, target) for name in ("Q8_0", "Q6_K") for target in TARGETS[1:]),
+    *(("family", name, TARGETS[0]) for name in FAMILIES),
+    *(("family", "mistral", target) for target in TARGETS[1:]),  # A window may split a bf16 pair.
+]
 SEEDED = {"temperature": 1, "seed": 5, "ignore_eos": True}
 
 
-@pytest.fixture(params=SHAPES)
-def folder(request, tiny_model):
-    return tiny_model(**SHAPES[request.param])
+@pytest.fixture(scope="module", params=MODELS, ids="-".join)
+def model_and_target(request, tiny_model, family_folder, tmp_path_factory):
+    kind, name, target = request.param
+    if kind == "quantized":
+        folder = tmp_path_factory.mktemp(name)
+        return write_quantized(folder, name, layers=1, intermediate=256), target
+    return tiny_model(**SHAPES[name]) if kind == "shape" else family_folder(name), target
 
 
-@pytest.fixture(params=FAMILIES)
-def load(request, new_engine, folder, monkeypatch):
-    monkeypatch.setenv("KVGROVE_ISA", request.param)
-    return lambda **keywords: new_engine(folder, **keywords)
+@pytest.fixture
+def load(new_engine, model_and_target, monkeypatch):
+    model, target = model_and_target
+    monkeypatch.setenv("KVGROVE_ISA", target)
+    return lambda **keywords: new_engine(model, backend="native", **keywords)
 
 
 def test_chunks_do_not_change_a_bit(load):
@@ -75,7 +89,7 @@ def test_any_number_of_rows_in_a_step(load):
 
 def test_threads_do_not_change_a_bit(load):
     # Long enough that threads share the segments of one sequence.
-    long, prompts = random_ids(900), [random_ids(5 + 13 * index) for index in range(9)]
+    long, prompts = random_ids(530), [random_ids(5 + 13 * index) for index in range(9)]
 
     def outputs(engine):
         replies = [engine.generate(long, max_tokens=4, **SEEDED)]
@@ -102,7 +116,7 @@ def test_free_pages_full_of_nan_do_not_change_a_bit(load):
     prompts = [prefix[:3], prefix, prefix[:40] + random_ids(30, 1), prefix + random_ids(70, 2)]
     engine = load()
     expected = engine.generate(prompts, max_tokens=20, **SEEDED)
-    engine = load(chunk_size=19, memory="2MB")
+    engine = load(chunk_size=19, memory="8MB")
     engine._core.lane.backend.pool.values[:] = 0x7FC0  # NaN, as f16 and as bf16.
 
     replies = engine.generate(prompts, max_tokens=20, **SEEDED)

@@ -1,6 +1,7 @@
 """No argument handed straight to the native module can crash it. CI runs these under sanitizers."""
 
 import contextlib
+import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -42,11 +43,12 @@ def recipe():
         ["Program", [WIDTH, WIDTH, qkv, mixed, HEAD_DIM], 1, 1, HEAD_DIM],
         ["embed", matrix(WIDTH, VOCAB), 0, False],
         ["angles", 4, np.ones(HEAD_DIM // 2, np.float32)],
-        ["norm", 0, 1, np.ones(WIDTH, np.float32), None, 1e-5, False],
-        ["product", matrix(WIDTH, qkv), 1, 2, None, plain, False, False],
+        ["norm", 0, 1, np.ones(WIDTH, np.float32), None, 1e-5, False, 0, 1, False],
+        ["product", matrix(WIDTH, qkv), 1, 2, None, plain, False, False, 0.5, 0, 0],
+        ["norm", 2, 2, np.ones(HEAD_DIM, np.float32), None, 1e-5, False, HEAD_DIM, 2, False],
         ["attend", 2, 3, 4, 0, HEADS, 50, 0.5, 0],
         ["product", matrix(mixed, WIDTH), 3, 0, np.ones(WIDTH, np.float32), plain, False, True],
-        ["product", matrix(WIDTH, VOCAB), 0, NONE, None, plain, False, False],
+        ["product", matrix(WIDTH, VOCAB), 0, NONE, None, plain, False, False, 1.0, NONE, 0],
     ]
 
 
@@ -181,15 +183,15 @@ def test_any_one_argument_of_a_program_may_be_wrong(target, workers):
 
 
 @settings(max_examples=150)
-@given(st.lists(st.integers(1, 6), max_size=8), st.booleans())
+@given(st.lists(st.integers(1, 7), max_size=8), st.booleans())
 def test_ops_may_come_in_any_order(workers, order, with_logits):
     calls = recipe()
     program = _core.Program(_core.Target(_core.supported_targets()[-1]), *calls[0][1:])
-    for name, *arguments in [calls[index] for index in order + [7] * with_logits]:
+    for name, *arguments in [calls[index] for index in order + [-1] * with_logits]:
         with contextlib.suppress(ValueError):
             getattr(program, name)(*arguments)
 
-    complete = with_logits and 5 in order
+    complete = with_logits and "attend" in [calls[index][0] for index in order]
     with contextlib.nullcontext() if complete else pytest.raises(ValueError, match="logits"):
         program.run(workers, **batch())
 
@@ -212,6 +214,38 @@ def test_ops_may_come_in_any_order(workers, order, with_logits):
 def test_a_matrix_must_have_the_bytes_of_its_shape(packed, depth, columns):
     with pytest.raises(REFUSED):
         _core.Matrix(packed, _core.WeightType.f32, depth, columns)
+
+
+# The bytes of 256 weights.
+QUANTIZED = {
+    "q8_0": 272,
+    "q4_0": 144,
+    "q4_1": 160,
+    "q5_0": 176,
+    "q5_1": 192,
+    "q4_k": 148,
+    "q5_k": 180,
+    "q6_k": 210,
+}
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_quantized_matrix_may_hold_any_bytes_but_no_fewer(target, workers, name):
+    kind, size = _core.WeightType[name], STRIDE * QUANTIZED[name]
+    noise = np.frombuffer(hashlib.shake_256(name.encode()).digest(size), np.uint8)
+    for packed, depth in [(noise[:-4], 256), (noise, 254), (noise, 512), (noise[:0], 0)]:
+        with pytest.raises(ValueError, match="matrix"):
+            _core.Matrix(packed, kind, depth, VOCAB)
+
+    for packed in (noise, np.full(size, 255, np.uint8), noise & 0x3F):
+        weights = _core.Matrix(packed, kind, 256, VOCAB)
+        program = _core.Program(target, [256, 3 * HEAD_DIM, HEAD_DIM], 1, 1, HEAD_DIM)
+        program.embed(weights, 0, False)
+        program.attend(1, 2, NONE, 0, 1, 50, 0.5, 0)
+        program.product(weights, 0, NONE, None, _core.Activation.none, False, False)
+        logits = logits_of(program, workers)
+
+    assert np.isfinite(logits).all()  # The last bytes spell no infinite scale.
 
 
 def test_a_program_keeps_its_weights_alive(target, workers):
