@@ -76,11 +76,17 @@ struct Product {
   bool gated;  // A panel is 16 gate columns, then 16 that they multiply.
   bool accumulate;
   int depth_block;  // Even. Changes speed only: a sum resumes where it stopped.
+  bool streaming;   // There are so few rows that reading the weights sets the pace.
 };
 
 struct Range {
   int begin;
   int end;
+};
+
+// Every step-th panel from `first` on, `count` of them. A kernel takes them side by side.
+struct Panels {
+  int first, count, step;
 };
 
 struct NormWeights {
@@ -131,7 +137,7 @@ struct Kernels {
   void (*norm)(const float* input, int width, const NormWeights& weights, float* output);
   void (*round_to_bf16)(const float* input, int width, uint16_t* output);
   void (*quantize)(const float* input, int width, InputBlock* output, ptrdiff_t stride);
-  void (*multiply)(const Product& product, Range rows, Range panels, float* scratch);
+  void (*multiply)(const Product& product, Range rows, Panels panels, float* scratch);
 
   // Rotates a row's queries and keys by `angles` (cosines, then sines), and stores them.
   void (*store_row)(const Attention& attention, int row, const float* qkv, const float* angles);

@@ -1,24 +1,21 @@
 #include "step.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "scalar.h"
 
 namespace kvgrove {
 namespace {
 
-int knob(const char* name, int value) {
-  const char* s = std::getenv(name);
-  return s ? std::atoi(s) : value;
-}
-
 // A block of a product's input, about 200 KB, stays in a core's second-level cache.
-const int kBlockRows = knob("BR", 96), kBlockDepth = knob("BD", 640);
-const int kBlockQueries = knob("BQ", 96);
+constexpr int kBlockRows = 96, kBlockDepth = 640;
+constexpr int kBlockQueries = 96;
+constexpr int kStreamingRows = 3, kStreams = 4, kStreamDepth = 16;
 constexpr int kTileMultiple = 12;  // Whole tiles on every target.
 constexpr int kTasksPerThread = 8;
 constexpr size_t kMaxStateFloats = 8 << 20;
+static_assert(kBlockRows <= kMaxBlockRows && kBlockQueries <= kMaxBlockRows &&
+              kStreams <= kMaxBlockPanels);
 
 // `count` items in blocks of at most `limit`, as even as whole multiples of `multiple` allow.
 struct Blocks {
@@ -144,9 +141,36 @@ void Step::run(const ProductOp& op) {
     product.input_stride = floats * 2;
     depth_limit *= 2;
   }
+  product.streaming = row_count() <= kStreamingRows;
+  if (product.streaming) {
+    stream(product);
+  } else {
+    multiply(product, depth_limit);
+  }
+}
+
+// A core reads several runs of memory side by side much faster than one. Each run goes on in the
+// next task, which the same thread is likely to take.
+void Step::stream(Product& product) {
+  const int panels = product.matrix.panels, threads = workers_.threads();
+  const auto longest_share = [&](int runs) {
+    return divide_up(divide_up(panels, runs), threads) * runs;
+  };
+  int runs = kStreams;
+  while (runs > 1 && 8 * longest_share(runs) > 9 * longest_share(1)) --runs;
+  const int tasks = divide_up(panels, runs);
+  product.depth_block = kStreamDepth;
+  workers_.run(tasks, [&](int task, float* scratch) {
+    kernels_.multiply(product, {0, row_count()}, {task, divide_up(panels - task, tasks), tasks},
+                      scratch);
+  });
+}
+
+void Step::multiply(Product& product, int depth_limit) {
+  const Matrix& matrix = product.matrix;
   const Blocks rows(row_count(), kBlockRows, kTileMultiple);
   int panels_per_task = 1;
-  if (int64_t{rows.size} * matrix.depth > kBlockRows * depth_limit) {
+  if (int64_t{rows.size} * matrix.depth > int64_t{kBlockRows} * depth_limit) {
     // Each block of the input is then loaded once for several panels.
     product.depth_block = Blocks(matrix.depth, depth_limit, 32).size;
     const int64_t share =
@@ -156,7 +180,9 @@ void Step::run(const ProductOp& op) {
   const Blocks panels(matrix.panels, panels_per_task, 1);
   require(int64_t{rows.count()} * panels.count() <= INT32_MAX, "a product is too large");
   workers_.run(rows.count() * panels.count(), [&](int task, float* scratch) {
-    kernels_.multiply(product, rows[task / panels.count()], panels[task % panels.count()], scratch);
+    const Range own = panels[task % panels.count()];
+    kernels_.multiply(product, rows[task / panels.count()], {own.begin, own.end - own.begin, 1},
+                      scratch);
   });
 }
 

@@ -25,6 +25,8 @@ class Step {
 
   template <class Body>
   void for_rows(int rows_per_task, const Body& body);
+  void stream(Product& product);
+  void multiply(Product& product, int depth_limit);
   void narrow(int buffer, const Attention& attention);
   void attend(const Attention& attention);
 

@@ -14,7 +14,7 @@ extern const Kernels wide, wide_bf16;
 namespace {
 
 // Of the portable family. It changes only with the version of the arithmetic.
-constexpr uint32_t kPortableHash = 0x3403bc10;
+constexpr uint32_t kPortableHash = 0x787d8ad4;
 
 uint32_t hash(const std::vector<float>& values) {
   uint32_t result = 2166136261u;

@@ -145,12 +145,15 @@ class SegmentTile {
  public:
   SegmentTile(const Attention& a, int kv_head, Range queries, int segment)
       : a_(a), kv_head_(kv_head), first_(queries.begin), count_(queries.end - queries.begin) {
-    for (int i = 0; i < count_; ++i) {
-      const Row& row = a.rows[(first_ + i) / a.group];
-      slots_[i] = visible(a, row, segment);
-      pages_[i] = sees_any(i) ? row.pages + segment * kSegmentPages : nullptr;
+    const Row* row = a.rows + first_ / a.group;
+    pages_left_ = row->position / kPageSize + 1 - segment * kSegmentPages;
+    for (int i = 0, head = first_ % a.group; i < count_; ++i, ++head) {
+      if (head == a.group) ++row, head = 0;
+      slots_[i] = visible(a, *row, segment);
+      pages_[i] = sees_any(i) ? row->pages + segment * kSegmentPages : nullptr;
+      uniform_ = uniform_ && slots_[i].begin == 0 && slots_[i].end == kSegmentSize &&
+                 __builtin_memcmp(pages_[i], pages_[0], kSegmentPages * sizeof(int32_t)) == 0;
     }
-    pages_left_ = a.rows[first_ / a.group].position / kPageSize + 1 - segment * kSegmentPages;
   }
 
   bool sees_any(int i) const { return slots_[i].begin < slots_[i].end; }
@@ -159,17 +162,7 @@ class SegmentTile {
   // the segment in turn.
   void reduce(float* states, int index, int tiles) {
     const int stride = a_.padded_dim + kStateExtra;
-    for_runs([&](Range run, Range pages) {
-      for (int page = pages.begin; page < pages.end; ++page) {
-        Lookahead ahead = lookahead(run, page, index, tiles);
-        with_rows(run.end - run.begin, [&](auto count) {
-          multiply_panel<KvFormat, count.value>(
-              query_at(a_, kv_head_, first_ + run.begin), a_.padded_dim,
-              keys_of(a_, pages_[run.begin][page], kv_head_), a_.padded_dim,
-              scores_[run.begin] + page * kPageSize, kScoreStride, false, ahead);
-        });
-      }
-    });
+    for_runs([&](Range run, Range pages) { score_run(run, pages, index, tiles); });
     for (int i = 0; i < count_; ++i) {
       if (!sees_any(i)) continue;
       float* state = states + i * stride;
@@ -189,6 +182,7 @@ class SegmentTile {
   // Calls body(queries, pages) on rectangles of shared pages, each query's from left to right.
   template <class Body>
   KVGROVE_INLINE void for_runs(Body body) const {
+    if (uniform_) return body(Range{0, count_}, Range{0, kSegmentPages});
     int done[kTileRows] = {};
     for (int page = 0; page < kSegmentPages; ++page) {
       for (int begin = 0, end; begin < count_; begin = end) {
@@ -212,18 +206,30 @@ class SegmentTile {
     return id >= 0;
   }
 
-  // While scoring a page, each tile fetches its share of that page in the next segment. A run that
-  // no other tile will follow fetches the values that it needs next.
-  Lookahead lookahead(Range run, int page, int index, int tiles) const {
-    const int rows = run.end - run.begin;
-    const uintptr_t half = kPageSize * a_.padded_dim * sizeof(uint16_t);
-    const uintptr_t steps = a_.padded_dim / 2 * (kPanelWidth / tile_columns(rows));
-    const bool shared = tiles > 1 && rows == count_ && page + kSegmentPages < pages_left_;
-    const int id = pages_[run.begin][shared ? page + kSegmentPages : page];
-    const auto keys = reinterpret_cast<uintptr_t>(keys_of(a_, id, kv_head_));
-    if (!shared) return {keys + half, half / steps};
-    const uintptr_t share = 2 * half / tiles;
-    return {keys + index * share, (share + steps - 1) / steps};
+  // While it scores a page, each tile fetches its share of that page in the next segment. A run
+  // that no other tile will follow fetches the values that it needs next.
+  void score_run(Range run, Range pages, unsigned index, unsigned tiles) {
+    const int32_t* ids = pages_[run.begin];
+    const KvInput* queries = query_at(a_, kv_head_, first_ + run.begin);
+    const bool shared = tiles > 1 && run.end - run.begin == count_;
+    with_rows(run.end - run.begin, [&](auto count) {
+      constexpr unsigned kPasses = kPanelWidth / tile_columns(count.value);
+      constexpr unsigned kStepBytes = 2 * kPageSize * sizeof(uint16_t) / kPasses;
+      const unsigned half = kPageSize * a_.padded_dim * sizeof(uint16_t);
+      const unsigned share = 2 * half / tiles * index,
+                     share_step = (2 * kStepBytes + tiles - 1) / tiles;
+      for (int page = pages.begin; page < pages.end; ++page) {
+        const uint16_t* keys = keys_of(a_, ids[page], kv_head_);
+        Lookahead ahead{reinterpret_cast<uintptr_t>(keys) + half, kStepBytes};
+        if (shared && page + kSegmentPages < pages_left_) {
+          const uint16_t* later = keys_of(a_, ids[page + kSegmentPages], kv_head_);
+          ahead = {reinterpret_cast<uintptr_t>(later) + share, share_step};
+        }
+        multiply_panel<KvFormat, count.value>(queries, a_.padded_dim, keys, a_.padded_dim,
+                                              scores_[run.begin] + page * kPageSize, kScoreStride,
+                                              false, ahead);
+      }
+    });
   }
 
   // Takes the slots that the whole run sees as one tile, and the ragged ends query by query.
@@ -236,6 +242,7 @@ class SegmentTile {
                                           states + i * stride);
       });
     };
+    if (uniform_) return add(0, count_, {0, kSegmentSize});
     const Range bounds{pages.begin * kPageSize, pages.end * kPageSize};
     const auto own = [&](int i) {
       return Range{greater(bounds.begin, slots_[i].begin), lesser(bounds.end, slots_[i].end)};
@@ -263,7 +270,8 @@ class SegmentTile {
   alignas(64) float scores_[kTileRows][kScoreStride];
   const Attention& a_;
   const int kv_head_, first_, count_;
-  int pages_left_;  // Of the first query, from this segment on.
+  bool uniform_ = true;  // All queries see all of the same pages, as is usual.
+  int pages_left_;       // Of the first query, from this segment on.
   Range slots_[kTileRows];
   const int32_t* pages_[kTileRows];
 };

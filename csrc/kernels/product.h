@@ -7,13 +7,13 @@
 namespace kvgrove {
 namespace {
 
-int count_passes(int rows) {
-  int passes = 0;
-  for (int tile_rows; rows > 0; rows -= tile_rows) {
-    tile_rows = next_tile_rows(rows);
-    passes += kPanelWidth / tile_columns(tile_rows);
+// A panel's outputs are a line or two in each row, which no CPU sees coming.
+KVGROVE_INLINE void prefetch_output(const Product& product, Range rows, int panel) {
+  const int width = product.gated ? kPanelWidth / 2 : kPanelWidth;
+  for (int row = rows.begin; row < rows.end; ++row) {
+    const float* out = product.output + row * product.output_stride + panel * width;
+    for (int i = 0; i < width; i += 16) __builtin_prefetch(out + i, 1);
   }
-  return passes;
 }
 
 void finish_panel(const Product& product, Range rows, int panel, const float* sums) {
@@ -36,33 +36,44 @@ void finish_panel(const Product& product, Range rows, int panel, const float* su
 }
 
 template <class Format>
-void multiply_as(const Product& product, Range rows, Range panels, float* scratch) {
+void multiply_as(const Product& product, Range rows, Panels panels, float* scratch) {
   using Weight = typename Format::Weight;
-  const auto* input = static_cast<const typename Format::Input*>(product.input);
+  const ptrdiff_t stride = product.input_stride;
+  const auto* input =
+      static_cast<const typename Format::Input*>(product.input) + rows.begin * stride;
   const int depth = product.matrix.depth, row_count = rows.end - rows.begin;
-  const int passes = count_passes(row_count);
-  const auto weights_at = [&](int panel, int k) {
-    const ptrdiff_t offset = (ptrdiff_t{panel} * depth + k) * kPanelWidth;
-    return static_cast<const Weight*>(product.matrix.data) + offset;
+  // The tiles of a block, which are the same for each panel.
+  int tile_rows[kMaxBlockRows], tiles = 0, passes = 0;
+  for (int left = row_count; left > 0; left -= tile_rows[tiles++]) {
+    tile_rows[tiles] = next_tile_rows(left);
+    passes += kPanelWidth / tile_columns(tile_rows[tiles]);
+  }
+  // The passes over some weights share the work of fetching those that come next.
+  const uintptr_t ahead_step = (2 * kPanelWidth * sizeof(Weight) + passes - 1) / passes;
+  const auto weights_at = [&](int index, int k) {
+    const ptrdiff_t panel = panels.first + index * panels.step;
+    return static_cast<const Weight*>(product.matrix.data) + (panel * depth + k) * kPanelWidth;
   };
   for (int k = 0; k < depth; k += product.depth_block) {
     const int block = lesser(product.depth_block, depth - k);
     const bool last_block = k + block == depth;
-    for (int panel = panels.begin; panel < panels.end; ++panel) {
-      const Weight* weights = weights_at(panel, k);
-      // Several passes share the work of fetching the weights that come next.
-      const Weight* next = panel + 1 < panels.end ? weights_at(panel + 1, k)
-                           : last_block           ? weights_at(panel + 1, 0)
-                                                  : weights_at(panels.begin, k + block);
-      Lookahead ahead{passes > 1 ? reinterpret_cast<uintptr_t>(next)
-                                 : reinterpret_cast<uintptr_t>(weights) + kStreamDistance,
-                      (2 * kPanelWidth * sizeof(Weight) + passes - 1) / passes};
-      float* sums = scratch + (panel - panels.begin) * row_count * kPanelWidth;
-      for (int row = 0, tile_rows; row < row_count; row += tile_rows) {
-        tile_rows = next_tile_rows(row_count - row);
-        with_rows(tile_rows, [&](auto count) {
-          multiply_panel<Format, count.value>(input + (rows.begin + row) * product.input_stride + k,
-                                              product.input_stride, weights, block,
+    for (int index = 0; index < panels.count; ++index) {
+      const int panel = panels.first + index * panels.step;
+      const Weight* weights = weights_at(index, k);
+      Lookahead ahead{reinterpret_cast<uintptr_t>(weights) + kStreamDistance, ahead_step};
+      if (!product.streaming) {
+        const bool more = index + 1 < panels.count;
+        ahead.address = reinterpret_cast<uintptr_t>(more         ? weights_at(index + 1, k)
+                                                    : last_block ? weights_at(index + 1, 0)
+                                                                 : weights_at(0, k + block));
+      }
+      float* sums = scratch + index * row_count * kPanelWidth;
+      for (int tile = 0, row = 0; tile < tiles; row += tile_rows[tile++]) {
+        if (last_block) {
+          prefetch_output(product, {rows.begin + row, rows.begin + row + tile_rows[tile]}, panel);
+        }
+        with_rows(tile_rows[tile], [&](auto count) {
+          multiply_panel<Format, count.value>(input + row * stride + k, stride, weights, block,
                                               sums + row * kPanelWidth, kPanelWidth, k > 0, ahead);
         });
       }
@@ -71,17 +82,18 @@ void multiply_as(const Product& product, Range rows, Range panels, float* scratc
   }
 }
 
-void multiply(const Product& product, Range rows, Range panels, float* scratch) {
+void multiply(const Product& product, Range rows, Panels panels, float* scratch) {
   if (product.matrix.type == WeightType::kF32) {
     multiply_as<F32Format>(product, rows, panels, scratch);
   } else if (product.matrix.type == WeightType::kF16) {
     multiply_as<F16Format>(product, rows, panels, scratch);
   } else if (product.matrix.type != WeightType::kBf16) {
-    for (int panel = panels.begin; panel < panels.end; ++panel) {
-      with_form(product.matrix.type, [&](auto form) {
-        multiply_quantized<decltype(form)>(product, rows, panel, scratch);
-      });
-      finish_panel(product, rows, panel, scratch);
+    with_form(product.matrix.type, [&](auto form) {
+      multiply_quantized<decltype(form)>(product, rows, panels, scratch);
+    });
+    for (int index = 0; index < panels.count; ++index) {
+      const float* sums = scratch + index * (rows.end - rows.begin) * kPanelWidth;
+      finish_panel(product, rows, panels.first + index * panels.step, sums);
     }
   } else if constexpr (kBf16Dots) {
     multiply_as<Bf16PairFormat>(product, rows, panels, scratch);

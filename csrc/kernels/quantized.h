@@ -120,41 +120,50 @@ KVGROVE_INLINE Ints dot_words(const Bits* words, const int8_t* inputs) {
   return total;
 }
 
-// sums[rows][kPanelWidth] = the rows times one panel. A block is unpacked once for all rows.
+// Adds a block of `rows` inputs times one block of a panel, unpacked once, to
+// sums[rows][kPanelWidth].
 template <class Form>
-__attribute__((noinline)) void multiply_quantized(const Product& product, Range rows, int panel,
-                                                  float* sums) {
+KVGROVE_INLINE void add_block(const InputBlock* inputs, int rows, const uint8_t* panel, int index,
+                              float* sums) {
   constexpr int kPartWords = kBlockWords / Form::kParts;
-  const auto* weights =
-      static_cast<const uint8_t*>(product.matrix.data) + panel * product.matrix.panel_bytes;
-  const auto* inputs = static_cast<const InputBlock*>(product.input) + rows.begin;
-  const int count = rows.end - rows.begin, blocks = product.matrix.depth / kBlockSize;
-  const ptrdiff_t stride = product.input_stride;
-  for (int i = 0; i < count * kPanelWidth; i += kLanes) store(sums + i, Vec{});
-  for (int index = 0; index < blocks; ++index) {
-    const auto ahead =
-        reinterpret_cast<uintptr_t>(Form::block_at(weights, index)) + kStreamDistance;
-    for (int column = 0; column < kPanelWidth; column += kLanes) {
-      constexpr int kShare =
-          round_up(Form::kNestBytes / Form::kNestBlocks * kLanes / kPanelWidth, 64);
+  constexpr int kShare = round_up(Form::kNestBytes / Form::kNestBlocks * kLanes / kPanelWidth, 64);
+  const auto ahead = reinterpret_cast<uintptr_t>(Form::block_at(panel, index)) + kStreamDistance;
+  for (int column = 0; column < kPanelWidth; column += kLanes) {
+    KVGROVE_UNROLL
+    for (int line = 0; line < kShare; line += 64) prefetch(ahead + column / kLanes * kShare + line);
+    const WeightBlock block = Form::unpack(panel, index, column);
+    float* out = sums + column;
+    for (const InputBlock* input = inputs; input < inputs + rows; ++input, out += kPanelWidth) {
+      Vec sum = load(out);
       KVGROVE_UNROLL
-      for (int line = 0; line < kShare; line += 64)
-        prefetch(ahead + column / kLanes * kShare + line);
-      const WeightBlock block = Form::unpack(weights, index, column);
-      const InputBlock* input = inputs + index * stride;
-      float* out = sums + column;
-      for (int row = 0; row < count; ++row, ++input, out += kPanelWidth) {
-        Vec sum = load(out);
-        KVGROVE_UNROLL
-        for (int part = 0; part < Form::kParts; ++part) {
-          const Ints dot = dot_words<Form::kBits, kPartWords>(block.words + part * kPartWords,
-                                                              input->codes + part * kPartWords * 4);
-          const float input_sum = Form::kParts == 2 ? input->half_sums[part] : input->sum;
-          sum = fused(block.offsets[part], splat(input_sum), sum);
-          sum = fused(__builtin_convertvector(dot, Vec), block.scales[part] * input->scale, sum);
-        }
-        store(out, sum);
+      for (int part = 0; part < Form::kParts; ++part) {
+        const Ints dot = dot_words<Form::kBits, kPartWords>(block.words + part * kPartWords,
+                                                            input->codes + part * kPartWords * 4);
+        const float input_sum = Form::kParts == 2 ? input->half_sums[part] : input->sum;
+        sum = fused(block.offsets[part], splat(input_sum), sum);
+        sum = fused(__builtin_convertvector(dot, Vec), block.scales[part] * input->scale, sum);
       }
+      store(out, sum);
+    }
+  }
+}
+
+// sums[panels][rows][kPanelWidth] = the rows times the panels.
+template <class Form>
+__attribute__((noinline)) void multiply_quantized(const Product& product, Range rows, Panels panels,
+                                                  float* sums) {
+  const Matrix matrix = product.matrix;
+  const auto* weights =
+      static_cast<const uint8_t*>(matrix.data) + panels.first * matrix.panel_bytes;
+  const auto* inputs = static_cast<const InputBlock*>(product.input) + rows.begin;
+  const int count = rows.end - rows.begin;
+  const ptrdiff_t stride = product.input_stride;
+  for (int i = 0; i < panels.count * count * kPanelWidth; i += kLanes) store(sums + i, Vec{});
+  for (int index = 0; index < matrix.depth / kBlockSize; ++index) {
+    for (int panel = 0; panel < panels.count; ++panel) {
+      add_block<Form>(inputs + index * stride, count,
+                      weights + panel * panels.step * matrix.panel_bytes, index,
+                      sums + panel * count * kPanelWidth);
     }
   }
 }

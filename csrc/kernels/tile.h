@@ -54,7 +54,7 @@ struct Tile {
   template <class Weight>
   KVGROVE_INLINE void add_floats(const float* x, ptrdiff_t stride, Weight weight) {
     add([&](int row) { return splat(x[row * stride]); }, weight,
-        [](Vec a, Vec b, Vec sum) { return fused(a, b, sum); });
+        [](Vec a, Vec b, Vec sum) { return fused_in_place(a, b, sum); });
   }
 
   KVGROVE_INLINE void write(float* to, ptrdiff_t stride) const {
@@ -139,6 +139,7 @@ constexpr int tile_count(int rows) { return (rows + kTileRows - 1) / kTileRows; 
 
 // The rows of the next tile. Even shares beat full tiles and a thin last one.
 constexpr int next_tile_rows(int rows_left) {
+  if (kAccumulators == 12 && rows_left == 7) return 5;  // Three rows of a whole panel spill.
   return (rows_left + tile_count(rows_left) - 1) / tile_count(rows_left);
 }
 
@@ -166,11 +167,14 @@ __attribute__((noinline)) void multiply_panel(const typename Format::Input* x, p
   for (int column = 0; column < kPanelWidth; column += kColumns) {
     Tile<kRows, kColumns / kLanes> tile(out + column, out_stride, resume);
     const auto* w = panel + column * Format::kStep;
-    for (const auto *input = x, *end = x + depth; input < end; input += 2, w += 2 * kPanelWidth) {
+    const auto *input = x, *end = x + depth;
+    do {
       ahead.template fetch<2 * kColumns * sizeof(*w) / 64>();
       Format::add(tile, input, stride, w);
       if constexpr (Format::kStep == 1) Format::add(tile, input + 1, stride, w + kPanelWidth);
-    }
+      input += 2;
+      w += 2 * kPanelWidth;
+    } while (input < end);
     tile.write(out + column, out_stride);
   }
   lookahead = ahead;

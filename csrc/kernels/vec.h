@@ -51,11 +51,11 @@ KVGROVE_INLINE void store(void* to, T value) {
 }
 
 // How far ahead of its reads a single pass over weights asks for them.
-constexpr int kStreamDistance = 2048;
+constexpr int kStreamDistance = 1024;
 
 // It takes an integer, as the address may be past the end of an array.
 KVGROVE_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
 template <class T>
@@ -91,6 +91,17 @@ KVGROVE_INLINE Vec fused(Vec a, Vec b, Vec sum) {
 #else
   for (int lane = 0; lane < kLanes; ++lane) sum[lane] = __builtin_fmaf(a[lane], b[lane], sum[lane]);
   return sum;
+#endif
+}
+
+// The same for a tile's sums. They fill AVX2's registers, and a compiler that is free to choose
+// the instruction's form moves them about and spills some.
+KVGROVE_INLINE Vec fused_in_place(Vec a, Vec b, Vec sum) {
+#if defined(KVGROVE_AVX2)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return fused(a, b, sum);
 #endif
 }
 
