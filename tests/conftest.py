@@ -83,6 +83,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("on_backend", ["native", "transformers"], indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    backends.mark_slow(items)
+
+
 @pytest.fixture
 def on_backend(request, monkeypatch):
     """The keywords of `load` for the backend that a test of the public interface now runs on."""

@@ -1,6 +1,7 @@
 """Which tests of the public interface also run on the transformers backend, and how."""
 
 import numpy as np
+import pytest
 
 from tests.support import checks
 
@@ -26,7 +27,17 @@ _FILES = {
     "storage/test_storage_restore.py",
     "storage/test_storage_tier.py",
 }
-_NATIVE_ONLY = set()
+_NATIVE_ONLY = {
+    # These count bytes in the native layout, which pads the tiny model's heads.
+    "test_an_evicted_prompt_is_told_from_a_new_one",
+    "test_variants_share_the_memory_budget",
+    # These start a process that loads natively.
+    "test_files_restore_in_any_order_in_another_process",
+    "test_a_process_that_never_closes_leaves_prompt_and_reply",
+    # It runs on both by itself.
+    "test_a_stretched_and_adapted_model_at_8000_tokens",
+}
+_LONG = {"test_sixteen_requests_that_fit_only_one_by_one"}
 
 # Another batch shape can round a key the other way. A wrong key moves a logit by about 1.
 TOLERANCE = 0.01
@@ -37,6 +48,16 @@ def runs_on_both(test):
     return file in _FILES and test.name not in _NATIVE_ONLY
 
 
+def mark_slow(tests):
+    """On transformers, the default run has the first case of each test, and `-m slow` the rest."""
+    seen = set()
+    for test in tests:
+        if hasattr(test, "callspec") and test.callspec.params.get("on_backend") == "transformers":
+            if (test.path, test.originalname) in seen or test.originalname in _LONG:
+                test.add_marker(pytest.mark.slow)
+            seen.add((test.path, test.originalname))
+
+
 def assert_nearly_same(actual, expected):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert np.isfinite(expected).all()
@@ -45,6 +66,13 @@ def assert_nearly_same(actual, expected):
 
 
 def tolerate_rounding(module, monkeypatch):
-    """For this one test. Tokens and the counts of reuse must still be equal."""
+    """For this one test. Tokens and the counts of reuse must still be equal.
+
+    In float32, another batch changes about one sampled token in a thousand, and these tests would
+    fail at random. So the model runs in float64 here, and in float32 in tests/backends.
+    """
+    import torch
+
+    monkeypatch.setattr("kvgrove.backends.transformers.loading._FULL_TYPE", torch.float64)
     for owner in (checks, module):
         monkeypatch.setattr(owner, "assert_same_bits", assert_nearly_same, raising=False)

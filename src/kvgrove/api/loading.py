@@ -130,7 +130,8 @@ def _open(model: Any, backend: str, request: Request) -> Source:
     except Unsupported as error:
         if _only_native(model, request):
             raise
-        if backend == "native" or not _has_transformers():
+        # "portable" asks for exact bits, which a fallback cannot give.
+        if backend == "native" or request.portable or not _has_transformers():
             setup = "" if _has_transformers() else f", after {_INSTALL}"
             raise ModelError(f"{error} Try backend='transformers'{setup}.") from None
         reason = str(error)
@@ -163,7 +164,7 @@ def _only_native(model: Any, request: Request) -> str | None:
         return "A GGUF file"
     if request.quantize is not None:
         return f"quantize={request.quantize!r}"
-    return "precision='portable'" if request.portable else None
+    return None
 
 
 def _has_transformers() -> bool:

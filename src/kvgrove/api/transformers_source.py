@@ -85,7 +85,9 @@ class TransformersSource:
         with open_checkpoint(name, loading.read_config) as checkpoint:
             self.tokenizer = self._request.tokenizer or Tokenizer.from_folder(checkpoint.folder)
             config = loading.read_config(checkpoint.config)
-            self._model = loading.load_model(checkpoint.folder, config, device)
+            self._model = loading.load_model(
+                checkpoint.folder, config, device, self._request.portable
+            )
             self._fields = checkpoint.config
             self._names: Collection[str] = frozenset(checkpoint.names)
             plan = self._plan(None)

@@ -19,7 +19,7 @@ Tensor = torch.Tensor
 
 # Finite, so that a part whose keys are all hidden weighs nothing, where infinity would give NaN.
 _HIDDEN = -1e30
-# The public attention function does not give the totals, and this one is twice as fast as ours.
+# The public attention function does not give the totals, and this one keeps no matrix of scores.
 _FUSED_ON_CPU = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
 
 
@@ -107,7 +107,7 @@ class Step:
 
 def _working_type(dtype: torch.dtype) -> torch.dtype:
     """Scores can overflow f16."""
-    return torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def _attend_bundle(

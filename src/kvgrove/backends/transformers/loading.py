@@ -24,6 +24,7 @@ _IGNORED_FIELDS = (
     "attn_implementation",
     "experts_implementation",
 )
+_FULL_TYPE = torch.float32
 _HASHED_BYTES = 64 << 20  # Of a tensor on the host at once.
 
 
@@ -66,8 +67,8 @@ def read_config(fields: Mapping[str, Any]) -> Any:
     return config
 
 
-def load_model(folder: Path, config: Any, device: torch.device) -> Module:
-    """In float32 on the CPU, and as stored on other devices."""
+def load_model(folder: Path, config: Any, device: torch.device, portable: bool) -> Module:
+    """In float32 on the CPU or if `portable`, and else as stored."""
     if (folder / "adapter_config.json").exists():
         raise ModelError(
             f"{folder} holds an adapter beside the model, which transformers would apply by "
@@ -80,7 +81,7 @@ def load_model(folder: Path, config: Any, device: torch.device) -> Module:
         model, report = model_class.from_pretrained(
             folder,
             config=config,
-            dtype=torch.float32 if device.type == "cpu" else "auto",
+            dtype=_FULL_TYPE if portable or device.type == "cpu" else "auto",
             attn_implementation="eager",
             trust_remote_code=False,
             local_files_only=True,

@@ -51,7 +51,12 @@ class Plugged:
         self._current.append(attend)
         try:
             output = self.twin(
-                input_ids=tokens, position_ids=positions, use_cache=False, return_dict=True, **picks
+                input_ids=tokens,
+                position_ids=positions,
+                attention_mask=torch.ones_like(tokens),  # Or it waits for the device, to guess one.
+                use_cache=False,
+                return_dict=True,
+                **picks,
             )
         finally:
             self._current.clear()
@@ -101,8 +106,10 @@ def _attention(
     s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
+    if not getattr(module, "is_causal", True):
+        raise CustomAttention("is not causal")
     if not isinstance(attention_mask, _Reach):
-        raise CustomAttention("has a custom attention mask, or is not causal")
+        raise CustomAttention("has a custom attention mask")
     if custom := [name for name in _CUSTOM_ARGUMENTS if others.get(name) is not None]:
         raise CustomAttention(f"has custom attention (with {custom[0]})")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling

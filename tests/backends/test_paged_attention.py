@@ -1,0 +1,118 @@
+"""Attention over shared pages gives what transformers computes for each sequence alone."""
+
+from array import array
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from kvgrove.backends.transformers import attention
+from kvgrove.backends.transformers.backend import TransformersBackend
+from kvgrove.backends.transformers.plug import Plugged
+from kvgrove.backends.transformers.twin import make_twin
+from kvgrove.batch import KvShape, Span
+from tests.support.backends import assert_nearly_same
+from tests.support.checks import work
+from tests.support.families import FAMILIES, WINDOW, assert_close, float32_model, logits_of
+from tests.support.tiny import random_ids
+
+TRUNK = random_ids(300)
+FORKS = [TRUNK[:cut] + random_ids(9 + cut // 8, cut) for cut in (300, 299, 200, 170, 33, 0)]
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+OTHER_FAMILIES = {
+    "gpt_neox": {},
+    "gemma2": {"head_dim": 16, "sliding_window": WINDOW, "attn_logit_softcapping": 1.0},
+    "gpt_oss": {"head_dim": 16, "sliding_window": WINDOW, **EXPERTS},  # It has sinks.
+    "mixtral": EXPERTS,
+}
+
+
+def assert_forks_match(engine, reference):
+    with work(engine) as counts:
+        ours = engine.logits(FORKS, last=9)
+    assert counts.computed < sum(map(len, FORKS)) / 2
+    assert_close(np.array(ours), np.array([logits_of(reference, ids, last=9) for ids in FORKS]))
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *OTHER_FAMILIES])
+def test_a_family_matches_transformers(new_engine, family_folder, family):
+    folder = family_folder(family, **OTHER_FAMILIES.get(family, {}))
+    reference = float32_model(folder)
+    reference.set_attn_implementation("eager")  # Only this one caps scores.
+    assert_forks_match(new_engine(folder, backend="transformers", chunk_size=200), reference)
+
+
+def test_the_attention_that_other_devices_use(new_engine, family_folder, monkeypatch):
+    monkeypatch.setattr(attention, "_FUSED_ON_CPU", None)
+    folder = family_folder("qwen2")
+    assert_forks_match(new_engine(folder, backend="transformers"), float32_model(folder))
+
+
+def test_a_variant_keeps_each_layers_window_and_rope(new_engine, family_folder):
+    folder, layers = family_folder("gemma3_text"), [1, 1, 2, 0]
+    native = new_engine(folder, precision="portable").variant(layers=layers)
+    ours = new_engine(folder, backend="transformers").variant(layers=layers)
+    assert_close(ours.logits(TRUNK, last=50), native.logits(TRUNK, last=50))
+
+
+def test_rope_scaling_for_a_family_that_the_native_backend_lacks(new_engine, family_folder):
+    scaling = {"rope_type": "linear", "factor": 4.0}
+    base = new_engine(family_folder("gpt_neox", max_position_embeddings=75), backend="transformers")
+    reference = float32_model(family_folder("gpt_neox", rope_scaling=scaling))
+    ours = base.variant(rope_scaling=scaling).logits(TRUNK, last=300)
+    assert_close(ours, logits_of(reference, TRUNK))
+
+
+def test_free_pages_full_of_nan_change_nothing_and_clear_frees_them(new_engine):
+    engine = new_engine(backend="transformers")
+    pool = engine._core.lane.backend.pool
+    expected = engine.logits(FORKS)
+    engine.clear()
+    assert sum(pages.numel() for pages in pool.layers) == 0
+
+    with torch.inference_mode():
+        pool.prepare([99])
+        for pages in pool.layers:
+            pages.fill_(torch.nan)
+
+    assert_nearly_same(engine.logits(FORKS), expected)
+
+
+class Watch(TorchDispatchMode):
+    """Notes each op with the devices of its tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        given = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+        self.ops.append((op, {each.device.type for each in given if each.dim()}))
+        return result
+
+
+def watch_a_fan(model, branches):
+    """One step of `branches` sequences behind a prefix of 10 pages."""
+    backend = TransformersBackend(Plugged(make_twin(model)), KvShape(2, 2, 16, "f16"), 2**30, None)
+    with torch.inference_mode():
+        backend.pool.prepare([100])
+        pages = [array("i", [*range(10), 10 + branch]) for branch in range(branches)]
+        with Watch() as watch:
+            backend.copy_page(10, 11)
+            logits = backend.forward([Span([5], 325, 1, 325, own) for own in pages])
+    assert logits.shape[0] == branches
+    return watch.ops
+
+
+def test_more_sequences_take_no_more_ops(model):
+    assert len(watch_a_fan(model, 64)) == len(watch_a_fan(model, 4))
+
+
+def test_a_step_stays_on_the_models_device(model):
+    """The meta device holds no numbers, so whatever read one back to the host would fail."""
+    ops = watch_a_fan(model.to("meta"), 8)
+    assert [op for op, devices in ops if len(devices) > 1] == []
+    assert sum(devices == {"meta"} for _, devices in ops) > 100
