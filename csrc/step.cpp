@@ -27,6 +27,21 @@ struct Blocks {
   int total, size;
 };
 
+// The size, from half a block to a whole one, that leaves threads least idle at the end.
+Blocks query_blocks(int queries, int kv_heads, int threads) {
+  const auto tasks = [&](const Blocks& blocks) { return int64_t{blocks.count()} * kv_heads; };
+  const auto longest_share = [&](const Blocks& blocks) {
+    return divide_up<int64_t>(tasks(blocks), threads) * blocks.size;
+  };
+  Blocks best(queries, kBlockQueries, kTileMultiple);
+  if (threads == 1 || tasks(best) < kTasksPerThread * threads) return best;
+  for (int limit = kBlockQueries; limit >= kBlockQueries / 2; limit -= kTileMultiple) {
+    const Blocks other(queries, limit, kTileMultiple);
+    if (longest_share(other) <= longest_share(best)) best = other;
+  }
+  return best;
+}
+
 // An odd number of cache lines, so that neighbouring rows fall in different cache sets.
 ptrdiff_t padded_stride(int width) { return divide_up(width, kPanelWidth) * kPanelWidth + 16; }
 
@@ -229,7 +244,8 @@ void Step::narrow(int buffer, const Attention& attention) {
 }
 
 void Step::attend(const Attention& attention) {
-  const Blocks queries(row_count() * attention.group, kBlockQueries, kTileMultiple);
+  const Blocks queries =
+      query_blocks(row_count() * attention.group, attention.kv_heads, workers_.threads());
   const int blocks = queries.count() * attention.kv_heads;
   const auto head_of = [&](int block) { return block / queries.count(); };
   const auto queries_of = [&](int block) { return queries[block % queries.count()]; };

@@ -88,6 +88,14 @@ KVGROVE_INLINE Range segments_of(const Attention& a, const Row& row) {
   return {greater(0, row.position + 1 - a.window) / kSegmentSize, row.position / kSegmentSize + 1};
 }
 
+// Returns them as they were stored.
+KVGROVE_INLINE Vec store_weights(KvInput* to, Vec weights) {
+  if constexpr (!kBf16Dots) return store(to, weights), weights;
+  const Bits rounded = ((Bits)weights + 0x8000u) >> 16;
+  store(to, __builtin_convertvector(rounded, Halves));
+  return low_bf16(rounded);
+}
+
 // Turns a row's scores into weights, and puts their top and total in `extra`.
 KVGROVE_INLINE void softmax(float* scores, Range slots, KvInput* weights, float* extra) {
   const int begin = slots.begin / kSumWidth * kSumWidth, end = round_up(slots.end, kSumWidth);
@@ -95,13 +103,24 @@ KVGROVE_INLINE void softmax(float* scores, Range slots, KvInput* weights, float*
   for (int i = slots.end; i < end; ++i) scores[i] = -kInfinity;
   const float top = top_of(scores, begin, end);
   extra[0] = top;
-  extra[1] = sum_over(begin, end, [&](int i) {
-    const Vec weight = decay(load(scores + i) - top);
-    if constexpr (!kBf16Dots) return store(weights + i, weight), weight;
-    const Bits rounded = ((Bits)weight + 0x8000u) >> 16;
-    store(weights + i, __builtin_convertvector(rounded, Halves));
-    return low_bf16(rounded);
-  });
+  Vec totals[kSumVecs] = {};
+  int done = begin;
+  const auto take = [&](auto count) {
+    for (; done + count.value * kLanes <= end; done += count.value * kLanes) {
+      Vec run[count.value];
+      KVGROVE_UNROLL
+      for (int i = 0; i < count.value; ++i)
+        run[i] = floored(load(scores + done + i * kLanes) - top);
+      raise_two(run);
+      KVGROVE_UNROLL
+      for (int i = 0; i < count.value; ++i) {
+        totals[i % kSumVecs] += store_weights(weights + done + i * kLanes, run[i]);
+      }
+    }
+  };
+  take(Count<4>{});
+  take(Count<kSumVecs>{});
+  extra[1] = reduce(totals, [](auto a, auto b) { return a + b; });
 }
 
 // Adds weights[kRows][slots] times the values of `slots` to `states`. With bf16 pairs, an odd

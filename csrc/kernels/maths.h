@@ -9,26 +9,45 @@ namespace {
 constexpr float kLog2E = 1.44269504f;
 constexpr float kInfinity = __builtin_inff();
 
-// 2^x for x in [-126, 127], within 3e-7 of its value. NaN stays NaN.
-KVGROVE_INLINE Vec power_of_two(Vec x) {
+// Replaces each x, in [-126, 127], by 2^x, within 3e-7 of its value. NaN stays NaN. One x is a long
+// chain of operations that wait for each other, so several go through it side by side.
+template <int kCount>
+KVGROVE_INLINE void raise_two(Vec (&xs)[kCount]) {
+  constexpr float kTerms[] = {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1};
   // Adding this rounds x to a whole number and leaves its biased exponent in the low bits.
   const Vec shifter = splat(0x1.8p23f + 127);
-  const Vec shifted = x + shifter;
-  const Vec fraction = x - (shifted - shifter);
-  Vec value = fused(splat(0.00132647273f), fraction, splat(0.00967151299f));
-  value = fused(value, fraction, splat(0.0555073358f));
-  value = fused(value, fraction, splat(0.240222424f));
-  value = fused(value, fraction, splat(0.693147004f));
-  value = fused(value, fraction, splat(1));
-  return value * (Vec)((Bits)shifted << 23);
+  Vec wholes[kCount], values[kCount];
+  KVGROVE_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const Vec shifted = xs[i] + shifter;
+    xs[i] -= shifted - shifter;
+    wholes[i] = (Vec)((Bits)shifted << 23);
+    values[i] = splat(0.00132647273f);
+  }
+  KVGROVE_UNROLL
+  for (float term : kTerms) {
+    KVGROVE_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] = fused(values[i], xs[i], splat(term));
+  }
+  KVGROVE_UNROLL
+  for (int i = 0; i < kCount; ++i) xs[i] = values[i] * wholes[i];
 }
 
-// 2^x for x <= 0. The floor keeps later products clear of denormals, which are slow.
-KVGROVE_INLINE Vec decay(Vec x) { return power_of_two(greater(splat(-60), x)); }
+KVGROVE_INLINE Vec power_of_two(Vec x) {
+  Vec xs[] = {x};
+  raise_two(xs);
+  return xs[0];
+}
+
+// The floor keeps later products clear of denormals, which are slow.
+KVGROVE_INLINE Vec floored(Vec exponent) { return greater(splat(-60), exponent); }
+
+// 2^x for x <= 0.
+KVGROVE_INLINE Vec decay(Vec x) { return power_of_two(floored(x)); }
 
 // x / (1 + 2^exponent)
 KVGROVE_INLINE Vec gate(Vec x, Vec exponent) {
-  return x / (1.0f + power_of_two(lesser(splat(60), greater(splat(-60), exponent))));
+  return x / (1.0f + power_of_two(lesser(splat(60), floored(exponent))));
 }
 
 KVGROVE_INLINE Vec activate(Activation activation, Vec x) {

@@ -69,6 +69,12 @@ KVGROVE_INLINE T greater(T a, T b) {
   return a > b ? a : b;
 }
 
+#if defined(KVGROVE_AVX2)  // GCC misses that this is one instruction when `a` is a constant.
+KVGROVE_INLINE Vec greater(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+#elif defined(KVGROVE_AVX512)
+KVGROVE_INLINE Vec greater(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+#endif
+
 KVGROVE_INLINE Vec splat(float value) { return value - Vec{}; }
 KVGROVE_INLINE Bits splat_bits(uint32_t value) { return value + Bits{}; }
 KVGROVE_INLINE Bits splat_word(const void* from) {
