@@ -1,7 +1,9 @@
 """`kvgrove cache`."""
 
 import json
+import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -107,6 +109,13 @@ def test_prune_removes_what_it_is_told_to(run, folder, flags, left):
     assert hits(folder) == left
     assert result["removed_blocks"] == 5 - len(block_files(folder)) == 5 - result["blocks"]
     assert bytes_in(folder) <= result["bytes"]
+
+
+def test_prune_needs_no_new_file_on_a_full_disk(run, folder, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+    journal = BlockFolder(folder).path / "index.sqlite-journal"
+    journal.symlink_to(folder / "absent" / "journal")  # It cannot be created.
+    assert run("prune", "--all", "--json")["removed_blocks"] == 5
 
 
 def test_prune_clears_leftovers_and_all_leaves_no_trace_of_a_prompt(run, folder):

@@ -56,12 +56,12 @@ class DiskTier:
             self.close()
             if not replaced:
                 if not is_damage(error):
-                    raise OSError(f"its index cannot be used: {error}") from error
+                    raise OSError(f"The index in {self.folder.path} fails: {error}") from error
                 Index.delete(self.folder)
         try:
             return action(self._current_index())
         except sqlite3.Error as error:
-            raise OSError(f"its index cannot be made again: {error}") from error
+            raise OSError(f"A new index in {self.folder.path} fails: {error}") from error
 
     def _current_index(self) -> Index:
         if self._index is None or not self._index.is_current():

@@ -88,6 +88,10 @@ class Index:
         with self._db:
             yield
 
+    def journal_in_memory(self) -> None:
+        """Lets this connection delete on a full disk. A kill may then damage the index."""
+        self._db.execute("PRAGMA journal_mode = MEMORY")
+
     def select(self, query: str, *values: object) -> list[Any]:
         return self._db.execute(query, values).fetchall()
 

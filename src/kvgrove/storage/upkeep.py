@@ -1,5 +1,6 @@
 """List, check and prune a cache folder. All of it is safe while engines use the folder."""
 
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -15,6 +16,7 @@ from kvgrove.storage.index import Index
 T = TypeVar("T")
 
 _NANOSECONDS = 10**9
+_JOURNAL_ROOM = 100 << 20
 _ABANDONED_SECONDS = 60  # A block that is unfinished for this long lost its writer.
 
 
@@ -87,6 +89,8 @@ def prune(cache_dir: Path, limit: int | None, unused_seconds: float | None = Non
     """Keep at most `limit` bytes, and nothing unused for that long. Returns what is left."""
 
     def action(index: Index) -> Usage:
+        if shutil.disk_usage(cache_dir).free < _JOURNAL_ROOM:
+            index.journal_in_memory()
         with index.transaction():
             _reconcile(index, BlockFolder(cache_dir))
             if unused_seconds is not None:

@@ -35,7 +35,6 @@ class Worker:
             self._tasks.append(run)
             if self._running:
                 return future
-            self._running = True
         try:
             threading.Thread(target=self._drain, name="kvgrove-io", daemon=False).start()
         except RuntimeError:  # No thread can start while the interpreter exits.
@@ -43,6 +42,10 @@ class Worker:
         return future
 
     def _drain(self) -> None:
+        with self._lock:  # Claimed here, where a Ctrl-C in `submit` cannot leave it claimed.
+            if self._running:
+                return
+            self._running = True
         while True:
             with self._lock:
                 if not self._tasks:
