@@ -27,6 +27,7 @@ def save(
     """Compute what is missing, and write it. `storage.state_file.read_notes` gives `notes` back."""
     core, tokens, scope = context._engine._core, context.tokens, context._scope
     core.check_open()
+    core.check_weights()
     _check_path(path)
     named = scope if isinstance(scope, str) else None
     kv = None
@@ -48,6 +49,7 @@ def restore(engine: Engine, path: str | os.PathLike[str]) -> Context:
     """Nothing reaches the cache before the whole file has been checked."""
     core = engine._core
     core.check_open()
+    core.check_weights()
     _check_path(path)
     with open_state(path) as file:
         _check_fit(core, file)
