@@ -26,6 +26,11 @@ def test_a_kill_during_a_spill_loses_no_finished_block(tmp_path, rounds, limit):
     run_crashes("kill_while_spilling", str(tmp_path), rounds, limit)
 
 
+@pytest.mark.parametrize("rounds", [8, pytest.param(100, marks=pytest.mark.slow)])
+def test_a_killed_engine_leaves_state_with_equal_bits(tmp_path, tiny_folder, rounds):
+    run_crashes("kill_engines", str(tmp_path), rounds, str(tiny_folder))
+
+
 @pytest.mark.parametrize("rounds", [20, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("limit", LIMITS)
 def test_processes_share_a_folder(tmp_path, rounds, limit):

@@ -11,10 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+import kvgrove
 from kvgrove.errors import StateError
 from kvgrove.storage import upkeep
 from kvgrove.storage.state_file import open_state
+from tests.support.checks import assert_same_bits
 from tests.support.stored import Shelf, bytes_in, files_in, made_up_kv, save_made_up
+from tests.support.tiny import random_ids
 
 TOKENS = 2000
 
@@ -65,6 +68,28 @@ def kill_while_spilling(folder, rounds, limit):
             assert all(shelf.get(_sequence(number)) == 150 for number in everything)
     upkeep.prune(Path(folder), 0)
     assert [path.name for path in files_in(folder)] == ["index.sqlite"]
+
+
+def kill_engines(folder, rounds, model):
+    """The same through the public interface: engines that spill, save and close."""
+    cache, path = Path(folder) / "cache", Path(folder) / "state"
+
+    def work(number):
+        with kvgrove.load(model, threads=1, cache_dir=cache) as engine:
+            engine.context(random_ids(150, number)).save(path)
+
+    for *_, last in _kills(work, rounds):
+        prompts = [random_ids(150, number) for number in (last, last + 1)]
+        with kvgrove.load(model, threads=1) as engine:
+            cold = engine.logits(prompts)
+        with kvgrove.load(model, threads=1) as engine:
+            context = engine.restore(path)
+            assert_same_bits(engine.logits(context), cold[prompts.index(list(context))])
+            assert engine.stats().computed_tokens == 1
+        with kvgrove.load(model, threads=1, cache_dir=cache) as engine:
+            assert_same_bits(engine.logits(prompts[0]), cold[0])
+            assert engine.stats().computed_tokens == 1
+            assert_same_bits(engine.logits(prompts[1]), cold[1])
 
 
 def share_a_folder(folder, rounds, limit):
