@@ -36,7 +36,7 @@ def round_rows(kind: str, rows: NDArray[np.float32]) -> NDArray[Any]:
     return blocks.reshape(len(rows), -1)
 
 
-def _codes(values: NDArray[Any], scales: NDArray[Any], least: int, most: int) -> NDArray[np.uint8]:
+def _codes(values: NDArray[Any], scales: NDArray[Any], least: int, most: int) -> NDArray[Any]:
     """Measured by the scales as they are stored. Overwrites `values`."""
     values /= np.where(scales == 0, np.inf, scales).astype(np.float32)
     np.rint(values, out=values)
