@@ -102,9 +102,8 @@ def test_a_file_that_is_cut_or_missing_is_named(new_engine, tmp_path, file):
         ("llama", {"model_type": ["llama"]}, "model"),
         ("llama", {"hidden_act": "relu6"}, "relu6"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quanti"),
-        ("llama", {"model_type": "mistral", "sliding_window": 16}, "mistral|sliding"),
-        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
-        ("llama", {"rope_scaling": {"rope_type": "longrope", "factor": 2}}, "longrope"),
+        ("llama", {"rope_scaling": {"rope_type": "spiral", "factor": 2}}, "spiral"),
+        ("llama", {"rope_scaling": {"rope_type": "longrope", "factor": 2}}, "long_factor"),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 0}}, "factor"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "freq_factor|original"),
@@ -129,14 +128,14 @@ def test_a_file_that_is_cut_or_missing_is_named(new_engine, tmp_path, file):
 )
 def test_an_unsupported_or_wrong_config_is_named(new_engine, tmp_path, family, config, named):
     with pytest.raises(kvgrove.ModelError, match=named):
-        new_engine(write_tiny(tmp_path, family=family, config=config))
+        new_engine(write_tiny(tmp_path, family=family, config=config), backend="native")
 
 
 @pytest.mark.parametrize(
-    "scaling", [{"rope_type": "yarn", "factor": 2}, {"rope_type": "linear", "factor": -1}], ids=str
+    "scaling", [{"rope_type": "ntk", "factor": 2}, {"rope_type": "linear", "factor": -1}], ids=str
 )
 def test_unsupported_rope_scaling_at_load(new_engine, scaling):
-    with pytest.raises(kvgrove.Error, match=r"yarn|factor"):
+    with pytest.raises(kvgrove.Error, match=r"ntk|factor"):
         new_engine(rope_scaling=scaling)
 
 

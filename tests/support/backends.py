@@ -37,7 +37,15 @@ _NATIVE_ONLY = {
     # It runs on both by itself.
     "test_a_stretched_and_adapted_model_at_8000_tokens",
 }
-_LONG = {"test_sixteen_requests_that_fit_only_one_by_one"}
+_LONG = {
+    "test_a_constrained_reply_is_the_same_however_it_is_computed",
+    "test_a_small_memory_changes_no_row_and_computes_little_again",
+    "test_callers_on_many_threads_get_what_they_would_alone",
+    "test_clear_leaves_a_running_job_alone",
+    "test_fuzzed_files_give_a_state_error_or_the_right_logits",
+    "test_sixteen_requests_that_fit_only_one_by_one",
+    "test_slide_goes_past_the_last_position_of_a_learned_table",
+}
 
 # Another batch shape can round a key the other way. A wrong key moves a logit by about 1.
 TOLERANCE = 0.01

@@ -77,7 +77,7 @@ def read_eos_ids(
 ) -> frozenset[int]:
     """From the first of the configs and the tokenizer that names any."""
     named = [*(config.get("eos_token_id") for config in configs), tokenizer.eos_id]
-    given = next((ids for ids in named if ids is not None), [])
+    given: Any = next((ids for ids in named if ids is not None), [])
     ids = given if isinstance(given, list) else [given]
     if not all(type(token) in (int, float) and token % 1 == 0 for token in ids):
         raise ModelError(

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from kvgrove.backends.transformers import segments
 from kvgrove.backends.transformers.pool import Pool
 from kvgrove.batch import PAGE_SIZE, Span
-
-Tensor = torch.Tensor
 
 # Finite, so that a part whose keys are all hidden weighs nothing, where infinity would give NaN.
 _HIDDEN = -1e30

@@ -65,9 +65,10 @@ class Plugged:
 
 def use_attention(twin: Module, name: str) -> None:
     for module in twin.modules():
-        if hasattr(config := vars(module).get("config"), "_attn_implementation"):
-            config._attn_implementation = name  # type: ignore[union-attr]
-            config.output_attentions = config.output_hidden_states = False  # type: ignore[union-attr]
+        config: Any = vars(module).get("config")
+        if hasattr(config, "_attn_implementation"):
+            config._attn_implementation = name
+            config.output_attentions = config.output_hidden_states = False
 
 
 def check_family(model_class: Any, config: Any) -> None:

@@ -28,8 +28,8 @@ def try_model(model: Module) -> tuple[KvShape, int]:
             kv = _observe(plugged, sequences[0])
             expected = _plain_logits(model, sequences)
             found = _paged_logits(plugged, kv, sequences)
-    except CustomAttention as reason:
-        raise refusal(model.config, str(reason)) from None
+    except CustomAttention as error:
+        raise refusal(model.config, str(error)) from None
     except torch.OutOfMemoryError as error:
         raise ModelError(f"The model leaves no memory to run on {model.device}.") from error
     except Exception as error:
@@ -48,7 +48,8 @@ def try_model(model: Module) -> tuple[KvShape, int]:
 
 
 def _observe(plugged: Plugged, tokens: list[int]) -> KvShape:
-    model, shapes = plugged.twin, []
+    model = plugged.twin
+    shapes: list[tuple[int, int]] = []
 
     def note(query: Any, key: Any, value: Any, *_: object) -> torch.Tensor:
         shapes.extend((state.shape[1], state.shape[3]) for state in (key, value))
