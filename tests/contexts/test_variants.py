@@ -173,7 +173,7 @@ def test_a_forgotten_variant_gives_its_memory_back(base):
 
 
 def test_variants_copy_no_weights_and_a_sweep_of_50_does_not_grow(tiny_model):
-    # 10 MB of weights, and from 2.5 to 3.7 MB of state for each variant.
+    # 4 MB of weights, and from 2.5 to 3.7 MB of state for each variant.
     wide = tiny_model(layers=4, hidden=64, heads=8, kv_heads=8, head_dim=64, intermediate=2048)
 
     output = subprocess.run([sys.executable, "-c", SWEEP, wide], capture_output=True, text=True)

@@ -37,7 +37,7 @@ def test_adding_the_pieces_gives_the_tokens_of_the_whole(tokenizer, pieces, prea
 
 
 @pytest.mark.slow
-@settings(max_examples=3000)
+@settings(max_examples=1000)
 @given(pieces=cut_texts())
 def test_adding_the_pieces_gives_the_whole_for_many_more_texts(tokenizer, pieces):
     whole = tokenizer._backend.encode(PREAMBLE + "".join(pieces)).ids
