@@ -82,7 +82,12 @@ def test_a_model_without_a_chat_template_continues_a_transcript(chat, engine, ti
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [(b"/undo", "no reply yet"), (b"/regenerate", "no reply yet"), (b"/unod", "/help")],
+    [
+        (b"/undo", "no reply yet"),
+        (b"\xef\xbb\xbf/regenerate\r", "no reply yet"),
+        (b"/unod", "/help"),
+        (b"caf\xe9", "not UTF-8"),
+    ],
 )
 def test_a_script_stops_at_its_first_error(run, line, message):
     result = run("chat", stdin=line + b"\nHi\n")

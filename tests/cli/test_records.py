@@ -103,6 +103,8 @@ def test_another_encoding_can_be_named(read):
     ("content", "message"),
     [
         ("", "is empty"),
+        ("id,text\n1,Good\n2,Bad\n3,Good, really\n", "line 1 has no column 'review'"),
+        ('{"id": 1}\n{"text": "a"}\n', "rows has no column 'review'.* are: 'id', 'text'"),
         ("Reviews\n\nid;text\n1;Good\n", "no column 'review'.* are: 'id', 'text'"),
         (
             "id,review\n1,Good\n2,Good, really\n",

@@ -144,15 +144,20 @@ def _lines() -> Iterator[str]:
 
 
 def _read_line(prompt: str) -> str | None:
+    if not sys.stdin.isatty():
+        line = sys.stdin.buffer.readline()
+        try:
+            return line.decode("utf-8-sig").rstrip("\r\n") if line else None
+        except UnicodeDecodeError:
+            raise InvalidRequest("stdin is not UTF-8 text. Convert it first.") from None
     try:
-        if sys.stdin.isatty() and sys.stdout.isatty():
+        if sys.stdout.isatty():
             return input(prompt)
-        if sys.stdin.isatty():
-            print(prompt, end="", file=sys.stderr, flush=True)
-        return input().removeprefix("\ufeff").removesuffix("\r")
+        print(prompt, end="", file=sys.stderr, flush=True)  # Stdout is for the replies.
+        return input()
     except EOFError:
-        if sys.stdin.isatty():
-            print(file=sys.stderr)
+        print(file=sys.stderr)
         return None
     except UnicodeDecodeError:
-        raise InvalidRequest(f"stdin is not {sys.stdin.encoding} text. Convert it first.") from None
+        report("error", f"That line is not {sys.stdin.encoding} text. Type it again.")
+        return ""

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kvgrove.errors import InvalidRequest
 
@@ -19,10 +19,20 @@ def find_column(field: str, columns: Iterable[str], place: str) -> str | None:
     matches = [column for column in similar if column == field] or similar
     if len(matches) > 1:
         raise InvalidRequest(
-            f"{place}: {{{field}}} could mean any of the columns {listed(matches)}. Rename one."
+            f"{place}: {{{field}}} could mean any of the columns {_listed(matches)}. Rename one."
         )
     return matches[0] if matches else None
 
 
-def listed(names: Iterable[str]) -> str:
+def require_columns(fields: Iterable[str], columns: Sequence[str], place: str) -> None:
+    """Refuse a field that no column, or more than one, stands for."""
+    for field in fields:
+        if find_column(field, columns, place) is None:
+            raise InvalidRequest(
+                f"{place} has no column {field!r}, which the template uses. "
+                f"Its columns are: {_listed(columns) or 'none'}."
+            )
+
+
+def _listed(names: Iterable[str]) -> str:
     return ", ".join(repr(name if len(name) <= 60 else name[:57] + "...") for name in names)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
-from kvgrove.cli.columns import find_column, listed, loose
+from kvgrove.cli.columns import find_column, require_columns
 from kvgrove.cli.tables import read_table
 from kvgrove.cli.text_files import file_name, holds_json, open_text, parse_json
 from kvgrove.errors import InvalidRequest
@@ -53,19 +53,20 @@ def open_records(
         digest, count, gap = hashlib.sha256(), 0, None
         with open_text(path, encoding) as file:
             header, rows = _read(file, name, fields)
-            columns = dict.fromkeys(header)
+            columns, found = dict.fromkeys(header), set[str]()
             for place, cells in rows:
                 values = _values(cells, fields, place)
                 if len(values) < len(fields):
                     gap = gap or (place, list(cells))
+                found.update(values)
                 columns.update(dict.fromkeys(cells))
                 digest.update(json.dumps(cells).encode())
                 copy.write(json.dumps([place, cells, values]).encode() + b"\n")
                 count += 1
-        if columns:
-            _require(fields, list(columns), name)
+        if gap:
+            require_columns([field for field in fields if field not in found], list(columns), name)
         if gap and not allow_gaps:
-            _require(fields, gap[1], gap[0])
+            require_columns(fields, gap[1], gap[0])
         yield Records(list(columns), count, digest.hexdigest(), copy)
 
 
@@ -124,13 +125,3 @@ def _values(cells: dict[str, Any], fields: Sequence[str], place: str) -> dict[st
     return {
         field: as_text(cells[column]) for field, column in columns.items() if column is not None
     }
-
-
-def _require(fields: Sequence[str], columns: list[str], place: str) -> None:
-    present = set(map(loose, columns))
-    for field in fields:
-        if loose(field) not in present:
-            raise InvalidRequest(
-                f"{place} has no column {field!r}, which the template uses. "
-                f"Its columns are: {listed(columns) or 'none'}."
-            )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import IO
 
-from kvgrove.cli.columns import find_column, loose
+from kvgrove.cli.columns import loose, require_columns
 from kvgrove.errors import InvalidRequest
 
 _NO_SEPARATOR = "\x1f"  # For a table of one column, whose cells may hold any of the others.
@@ -35,8 +35,7 @@ def read_table(
     rows = _rows(file, name, layout)
     line, header = next(rows, (1, []))
     header = [cell.strip() for cell in header]
-    for field in fields:
-        find_column(field, header, f"{name}, line {line}")
+    require_columns(fields, list(filter(None, header)), f"{name}, line {line}")
     filled = {index for _, cells in rows for index, cell in enumerate(cells) if cell.strip()}
     columns = _name_columns(header, filled)
     return list(columns.values()), (
