@@ -111,9 +111,10 @@ def test_the_tree_has_a_line_for_each_run_between_forks(engine):
     assert lines == [
         " tokens   total",
         "      3       3  'ABC'  [pinned]",
-        "      2       5  ├─ 'DE'  [first 1 pinned]",
-        "      2       7  │  ├─ 'F\\n'",
-        "      1       6  │  └─ 'G'",
+        "      1       4  ├─ 'D'  [pinned]",
+        "      1       5  │  └─ 'E'",
+        "      2       7  │     ├─ 'F\\n'",
+        "      1       6  │     └─ 'G'",
         "      1       4  └─ 'H'",
     ]
 

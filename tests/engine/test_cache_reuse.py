@@ -280,3 +280,15 @@ def test_a_real_model_reuses_a_growing_prompt(smollm):
     assert warm.cached_tokens >= len(prompt) + 3
     assert cold.cached_tokens == 0
     assert_same_reply(warm, cold)
+
+
+def test_hits_and_pins_are_shown_to_the_token(engine):
+    rubric = random_ids(69)  # It ends inside a page, which the first story then fills up.
+    with engine.context(rubric, prefill=False).pin():
+        for story in (10, 11, 12, 10):
+            engine.logits([*rubric, story, 7, 8])
+        [trunk] = engine._core.snapshot(None, limit=10)
+
+    assert (len(trunk.tokens), trunk.hits, trunk.pinned) == (69, 4, True)
+    stories = sorted((story.tokens[0], story.hits, story.pinned) for story in trunk.children)
+    assert stories == [(10, 1, False), (11, 0, False), (12, 0, False)]

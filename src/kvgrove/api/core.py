@@ -187,7 +187,12 @@ class Core:
         """At most `limit` branches of the scope's tree."""
         self.check_open()
         with self.runtime.lock:
-            return views.snapshot(self.lane.tree, scope, limit)
+            pins = [
+                (node, len(owner.tokens))
+                for owner, node in self.lane.pins.items()
+                if isinstance(owner, Pinning)
+            ]
+            return views.snapshot(self.lane.tree, scope, limit, pins)
 
     def counters(self) -> Counters:
         self.check_open()

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from kvgrove.api.context import check_scope
 from kvgrove.api.prompts import resolve_prompt
-from kvgrove.runtime.work import Pinning
 from kvgrove.text.joins import plain, shared_length
 from kvgrove.text.tokenizer import Tokenizer
 
@@ -141,12 +140,9 @@ def draw_tree(engine: Engine, scope: str | None = None) -> str:
     roots = core.snapshot(scope, limit=_TREE_LINES)
     if not roots:
         return "Nothing is cached." if scope is None else f"Nothing is cached in scope {scope!r}."
-    with core.runtime.lock:  # A branch knows of pins by the page only; these are to the token.
-        held = [pin for pin in core.lane.pins if isinstance(pin, Pinning) and pin.scope == scope]
-    pins = [tuple(pin.tokens) for pin in held]
     lines = [f"{'tokens':>7} {'total':>7}"]
     for root in roots:
-        lines += _draw(core.tokenizer, root, 0, pins, ("", ""))
+        lines += _draw(core.tokenizer, root, 0, ("", ""))
     if _count(roots) == _TREE_LINES:
         lines.append(f"Only the {_TREE_LINES} most used runs are shown.")
     return "\n".join(lines)
@@ -160,22 +156,19 @@ def _draw(
     tokenizer: Tokenizer,
     branch: Branch,
     start: int,
-    pins: list[tuple[int, ...]],
     margins: tuple[str, str],
 ) -> Iterator[str]:
-    """`pins` are those that reach `start`. `margins` go before this line and before the rest."""
+    """`margins` go before this line and before the rest."""
     joint, indent = margins
     size = len(branch.tokens)
     end = start + size
-    pinned = max((shared_length(pin[start:end], branch.tokens) for pin in pins), default=0)
-    mark = "  [pinned]" if pinned == size else f"  [first {pinned:,} pinned]" * (pinned > 0)
+    mark = "  [pinned]" * branch.pinned
     text = _abridge(tokenizer, branch.tokens, max(_TEXT_WIDTH - len(joint), _TEXT_WIDTH // 2))
     yield f"{size:>7,} {end:>7,}  {joint}{text}{mark}"
-    pins = [pin for pin in pins if pin[start:end] == branch.tokens]
     for count, child in enumerate(branch.children, 1):
         is_last = count == len(branch.children) and not branch.omitted
         first, rest = ("└─ ", "   ") if is_last else ("├─ ", "│  ")
-        yield from _draw(tokenizer, child, end, pins, (indent + first, indent + rest))
+        yield from _draw(tokenizer, child, end, (indent + first, indent + rest))
     if branch.omitted:
         yield f"{'':15}  {indent}└─ {branch.omitted:,} more"
 

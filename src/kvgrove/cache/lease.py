@@ -36,12 +36,21 @@ class Lease:
         full = self.length // PAGE_SIZE
         path, length = descend(self._node_before(full), tokens, full * PAGE_SIZE)
         if length > self.length:
-            for node in path:
-                node.hits += node is not self._held
             self.path[full:] = path
             self.pages[full:] = array("i", [node.page for node in path])
             self.length = length
             self._hold_end()
+
+    def count_hits(self, start: int) -> None:
+        """Record that the tokens from `start` to `length` were reused."""
+        if start >= self.length:
+            return
+        first, slot = divmod(start, PAGE_SIZE)
+        for node in self.path[first:]:
+            node.hits[slot] = node.hits.get(slot, 0) + 1
+            slot = 0
+        if end := self.length % PAGE_SIZE:
+            self._held.hits[end] = self._held.hits.get(end, 0) - 1
 
     def claim(self, tokens: Sequence[int]) -> Hashable:
         """Equal for two leases exactly when they would write the same next token."""

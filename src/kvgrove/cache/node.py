@@ -59,13 +59,16 @@ class Node:
         self.holds = 0  # Leases that end here, plus children that are held.
         self.pins = 0  # Likewise for pins, which also hold.
         self.growing = False  # A lease is writing past `tokens` in this step.
-        self.hits = 0
+        self.hits: dict[int, int] = {}  # By slot: how many more hits it had than the one before.
         self.used_at = 0
         self.notes: dict[int, Note] = {}  # By slot.
 
     @property
     def place_below(self) -> int:
         return hash((self.place, self.tokens))
+
+    def hits_at(self, slot: int) -> int:
+        return sum(change for first, change in self.hits.items() if first <= slot)
 
     def closest(self, tokens: Tokens) -> tuple[Node | None, int]:
         """The child that shares the longest start with `tokens`, and that length."""

@@ -1,6 +1,6 @@
 """Copies of what the tree holds, for people. Nothing here changes it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count, groupby
@@ -11,6 +11,8 @@ from kvgrove.cache.tree import Tree, continuation
 
 _CONTINUATIONS = 8
 _CONTINUATION_TOKENS = 24
+
+_PinEnds = dict[Node, list[int]]  # The slots before which pins end.
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Probe:
 
 @dataclass
 class Branch:
-    """A run of tokens with no fork in it. `hits`, `pinned` and `in_use` are those of its end."""
+    """A run of tokens with no fork and no end of a pin in it. `hits` are those of its start."""
 
     tokens: Tokens
     hits: int
@@ -46,8 +48,16 @@ def probe(tree: Tree, tokens: Sequence[int], scope: Hashable) -> Probe:
     return Probe(cached, runs, tree.was_evicted(parent.place_below, page, slot))
 
 
-def snapshot(tree: Tree, scope: Hashable, limit: int) -> list[Branch]:
-    """The tree split at tokens, not pages. Pinned and much used branches come first."""
+def snapshot(
+    tree: Tree, scope: Hashable, limit: int, pins: Iterable[tuple[Node, int]]
+) -> list[Branch]:
+    """The tree split at tokens, not pages. Held and much used branches come first.
+
+    `pins` has each pin's last node and its length in tokens.
+    """
+    pin_ends: _PinEnds = {}
+    for node, length in pins:
+        pin_ends.setdefault(node, []).append((length - 1) % PAGE_SIZE + 1)
     top = Branch((), 0, False, False, 0)
     queue: list[tuple[tuple[bool, int, int, int], int, Branch, _Bundle]] = []
     order = count()
@@ -63,7 +73,7 @@ def snapshot(tree: Tree, scope: Hashable, limit: int) -> list[Branch]:
         if not queue:
             break
         *_, parent, bundle = heappop(queue)
-        branch, forks = bundle.follow(tree.page_bytes)
+        branch, forks = bundle.follow(tree.page_bytes, pin_ends)
         parent.children.append(branch)
         parent.omitted -= 1
         offer(branch, forks)
@@ -86,28 +96,38 @@ class _Bundle:
         longer = (node for node in nodes if len(node.tokens) > slot)
         return [_Bundle(list(same), slot) for _, same in groupby(longer, lambda n: n.tokens[slot])]
 
+    @property
+    def hits(self) -> int:
+        return sum(node.hits_at(self.slot) for node in self.nodes)
+
+    def is_pinned(self, pin_ends: _PinEnds) -> bool:
+        """Whether a pin covers the token at `slot`."""
+        return any(
+            node.pins > sum(end <= self.slot for end in pin_ends.get(node, ()))
+            for node in self.nodes
+        )
+
     def rank(self) -> tuple[bool, int, int, int]:
         return (
             not any(node.holds for node in self.nodes),
-            -sum(node.hits for node in self.nodes),
+            -self.hits,
             -len(self.nodes),
             -max(node.used_at for node in self.nodes),
         )
 
-    def follow(self, page_bytes: int) -> tuple[Branch, list["_Bundle"]]:
+    def follow(self, page_bytes: int, pin_ends: _PinEnds) -> tuple[Branch, list["_Bundle"]]:
         """The run up to the next fork or the end of a pin, and the bundles that come after it."""
         tokens: list[int] = []
-        pages, bundle = 0, self
+        pages, bundle, pinned = 0, self, self.is_pinned(pin_ends)
         while True:
             nodes = bundle.nodes
-            end = shared_length(nodes[0].tokens, nodes[-1].tokens)
+            stops = (end for node in nodes for end in pin_ends.get(node, ()) if end > bundle.slot)
+            end = min([shared_length(nodes[0].tokens, nodes[-1].tokens), *stops])
             tokens += nodes[0].tokens[bundle.slot : end]
             pages += len(nodes[0].tokens) == end
             forks = self.below(nodes[0]) if end == PAGE_SIZE else self.split(nodes, end)
-            pinned = any(node.pins for node in nodes)
-            if len(forks) != 1 or pinned != any(node.pins for node in forks[0].nodes):
+            if len(forks) != 1 or forks[0].is_pinned(pin_ends) != pinned:
                 break
             bundle = forks[0]
-        hits = sum(node.hits for node in nodes)
         in_use = any(node.holds > node.pins for node in nodes)
-        return Branch(tuple(tokens), hits, pinned, in_use, pages * page_bytes), forks
+        return Branch(tuple(tokens), self.hits, pinned, in_use, pages * page_bytes), forks

@@ -74,7 +74,8 @@ class Decoder:
                     )
             sliding = [kind == "sliding_attention" for kind in kinds]
         window = config.size("sliding_window", most=2**30)
-        self.windows = config.used["windows"] = [window if each else None for each in sliding]
+        self.windows = [window if each else None for each in sliding]
+        config.used["windows"] = self.windows
 
     def build(self, tensors: Container[str]) -> ops.Model:
         config = self.config

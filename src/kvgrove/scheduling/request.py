@@ -42,7 +42,9 @@ class Request:
     def catch_up(self) -> None:
         """Take from the tree what others have put there."""
         assert self.lease is not None
+        before = self.lease.length
         self.lease.follow(self.tokens)
+        self.lease.count_hits(before)
 
     def propose(self, spare: int) -> list[int]:
         """Tokens that may follow, to verify in this step. Guesses should number at most `spare`."""

@@ -135,6 +135,7 @@ class Scheduler(Generic[R]):
             request.lease.close()
             request.lease = None
             return False
+        request.lease.count_hits(0)
         del self.waiting[request]
         self.running.append(request)
         request.catch_up()
