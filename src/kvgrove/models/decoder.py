@@ -91,7 +91,7 @@ class Decoder:
         buffers = {rope: f"angles {index}" for index, rope in enumerate(ropes)}
         layers = tuple(
             (
-                *self._attention(f"{root}layers.{index}", rope and buffers[rope], window),
+                *self._attention(f"{root}layers.{index}", buffers[rope] if rope else None, window),
                 *self._mlp(f"{root}layers.{index}"),
             )
             for index, (rope, window) in enumerate(zip(self.ropes, self.windows, strict=True))
