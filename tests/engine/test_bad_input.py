@@ -217,3 +217,12 @@ def test_extreme_settings_are_refused_or_give_valid_tokens(engine, keywords):
         return
     assert [0 <= token < VOCAB_SIZE for token in reply.tokens] == [True] * 4
     assert np.isfinite(reply.logprobs).all()
+
+
+def test_a_chat_message_that_contains_itself(engine):
+    arguments = {}
+    arguments["again"] = arguments
+    call = {"function": {"name": "f", "arguments": arguments}}
+    messages = [{"role": "assistant", "content": "", "tool_calls": [call]}]
+    with pytest.raises(kvgrove.InvalidRequest, match="nested too deeply"):
+        engine.chat(messages)

@@ -37,8 +37,13 @@ def render_chat(
         )
     data = {name: keywords.get(name) for name in ("tools", "documents")}
     data["messages"] = _checked(messages)
-    disguise = _Disguise(tokenizer, repr(keywords) + source + "".join(_strings_in(data)))
-    data = disguise.hide(data)
+    try:
+        disguise = _Disguise(tokenizer, repr(keywords) + source + "".join(_strings_in(data)))
+        data = disguise.hide(data)
+    except RecursionError:
+        raise InvalidRequest(
+            "The messages or tools are nested too deeply, or contain themselves."
+        ) from None
     end_mark = disguise.unused_character()
     if continue_final_message:
         final = data["messages"][-1]
