@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines import ENGINES, OURS, installed_version
+from benchmarks.engines import ENGINES, OURS, PEERS, installed_version
 from benchmarks.engines.base import Cap
 from benchmarks.limits import least_work, measure_limits
 from benchmarks.machine import cpu_name
@@ -32,7 +32,7 @@ CLOSE_TO_FASTEST = 1.15  # An estimate within this of the fastest peer decides n
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = parser_with_model(__doc__, prog="python -m benchmarks")
     add = parser.add_argument
-    add("--engines", nargs="+", choices=list(ENGINES), default=list(ENGINES))
+    add("--engines", nargs="+", choices=list(ENGINES), default=[OURS, *PEERS])
     add("--workloads", nargs="+", choices=NAMES, default=NAMES)
     add("--rounds", type=int, default=1, help="0 only reports what --out holds (default: 1)")
     add("--text", type=Path, help="natural text (default: Python's help topics)")
@@ -98,7 +98,7 @@ def run_round(
                 for run in runner.run(engine, settings, jobs["warm-up"], list(alike), caps):
                     results.add({"round": number, **run})
                     print(f"round {number}  {_progress(run)}", file=sys.stderr, flush=True)
-                    if engine != OURS and "seconds" in run:
+                    if engine in PEERS and "seconds" in run:
                         peer_times[run["workload"]].append(run["seconds"])
 
 
@@ -125,7 +125,7 @@ def benchmark(options: argparse.Namespace, runner: Runner) -> Results:
     text = natural_tokens(runner.checkpoint.folder, options.text)
     if options.tune:
         jobs = make_jobs(sizes, text)
-        for engine in [name for name in options.engines if name != OURS]:
+        for engine in [name for name in options.engines if name in PEERS]:
             best.tune(runner, engine, jobs["warm-up"], [jobs[name] for name in options.workloads])
     for _ in range(1, results.next_round()):
         make_jobs(sizes, text)  # Pass the text that earlier rounds had.

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.engines import ENGINES, OURS
+from benchmarks.engines import ENGINES, PEERS
 from benchmarks.table import caption
 from benchmarks.workloads import Sizes
 
@@ -18,13 +18,14 @@ def draw(results: dict[str, Any], path: Path) -> None:
     summary = results["summary"]
     columns = min(3, len(summary))
     rows = -(-len(summary) // columns)
-    figure = Figure(figsize=(max(7, 4.2 * columns), 0.7 + 2.1 * rows), layout="constrained")
+    figure = Figure(figsize=(max(7, 4.6 * columns), 0.7 + 2.1 * rows), layout="constrained")
     figure.suptitle(f"Seconds, lower is better\n{caption(results)}", fontsize=11)
+    figure.get_layout_engine().set(hspace=0.1)
     work = _descriptions(Sizes(**results["setup"]["sizes"]))
     for index, (name, workload) in enumerate(summary.items(), 1):
         axes = figure.add_subplot(rows, columns, index)
         ratio = workload.get("ratio")
-        lead = f": {ratio['median']:.2f}× the fastest peer" if ratio else ""
+        lead = f": {ratio['median']:.2f}× the best peer's speed" if ratio else ""
         axes.set_title(name + lead, loc="left", fontsize=11, fontweight="bold", pad=18)
         axes.text(0, 1.03, work[name], transform=axes.transAxes, fontsize=9, color="#555555")
         _bars(axes, workload["engines"])
@@ -39,7 +40,7 @@ def _bars(axes: Axes, engines: dict[str, Any]) -> None:
     for place, (name, entry) in enumerate(engines.items()):
         seconds = entry["seconds"]
         middle, low, high = (min(seconds[key], edge) for key in ("median", "min", "max"))
-        color = OUR_COLOR if name == OURS else PEER_COLOR
+        color = PEER_COLOR if name in PEERS else OUR_COLOR
         hatch = "///" if entry["estimated"] else None
         axes.barh(place, middle, color=color, hatch=hatch, edgecolor="white")
         axes.hlines(place, low, high, color="black", linewidth=1)

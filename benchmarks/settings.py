@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines import OURS
+from benchmarks.engines import OUR_TORCH, OURS
 from benchmarks.engines.base import Cap
 from benchmarks.machine import has_flag
 from benchmarks.runner import Runner
@@ -48,6 +48,8 @@ class BestSettings:
     def get(self, engine: str, workload: str) -> Settings:
         if engine == OURS:
             return self.ours
+        if engine == OUR_TORCH:
+            return {"backend": "transformers"}
         return default_settings(engine, workload) | self.tuned.get(engine, {}).get(workload, {})
 
     def tune(self, runner: Runner, engine: str, warm_up: Job, jobs: list[Job]) -> None:

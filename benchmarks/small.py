@@ -38,5 +38,5 @@ def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
 
 def show(options: argparse.Namespace, rows: Sequence[Sequence[str]]) -> None:
     sizes = ", quick sizes" if options.quick else ""
-    print(f"{Path(options.model).name} on {cpu_name()}, {options.threads} threads{sizes}\n")
+    print(f"{Path(options.model).name} on {cpu_name()}, threads={options.threads}{sizes}\n")
     print(markdown(rows))

@@ -3,7 +3,7 @@
 from statistics import median
 from typing import Any
 
-from benchmarks.engines import ENGINES, OURS
+from benchmarks.engines import ENGINES, OUR_TORCH, OURS, PEERS
 from benchmarks.workloads import NAMES
 
 Run = dict[str, Any]
@@ -39,12 +39,16 @@ def _workload(
     summary: dict[str, Any] = {"engines": engines}
     fastest: dict[int, Run] = {}
     for run in sorted(runs, key=lambda run: run["seconds"]):
-        if run["engine"] != OURS and run["round"] in ours:
+        if run["engine"] in PEERS and run["round"] in ours:
             fastest.setdefault(run["round"], run)
     if fastest:
         summary["ratio"] = _against(list(fastest.values()), ours)["ratio"]
         summary["fastest_peers"] = sorted({run["engine"] for run in fastest.values()})
         summary["estimated"] = any(run["share_run"] < 1 for run in fastest.values())
+    backend = {run["round"]: run for run in runs if run["engine"] == OUR_TORCH}
+    if backend and (plain := [run for run in runs if run["engine"] == "transformers"]):
+        estimated = engines["transformers"]["estimated"]
+        summary["plain_transformers"] = {**_against(plain, backend), "estimated": estimated}
     if ours and limits:
         seconds = engines[OURS]["seconds"]["median"]
         summary["share_of_limit"] = {key: work[key] / limits[key] / seconds for key in work}

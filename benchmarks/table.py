@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from benchmarks.engines import ENGINES, OURS
+from benchmarks.engines import ENGINES, OUR_TORCH, OURS, PEERS
 from benchmarks.summary import disturbed
 
 Workload = dict[str, Any]
@@ -21,7 +21,7 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
 
 def caption(results: dict[str, Any]) -> str:
     setup = results["setup"]
-    parts = [f"{setup['model']} on {setup['cpu']}", f"{setup['threads']} threads", setup["gguf"]]
+    parts = [f"{setup['model']} on {setup['cpu']}", f"threads={setup['threads']}", setup["gguf"]]
     parts += [f"{key}={value}" for key, value in setup["load"].items()]
     return ", ".join(filter(None, [*parts, setup["quick"] and "quick sizes"]))
 
@@ -29,7 +29,7 @@ def caption(results: dict[str, Any]) -> str:
 def report(results: dict[str, Any]) -> str:
     summary = results["summary"]
     engines = [name for name in ENGINES if any(name in w["engines"] for w in summary.values())]
-    peers = [name for name in engines if name != OURS]
+    peers = [name for name in engines if name in PEERS]
 
     def row(label: str, cell: Callable[[Workload], str]) -> list[str]:
         return [label, *map(cell, summary.values())]
@@ -52,6 +52,8 @@ def report(results: dict[str, Any]) -> str:
             row("**fastest peer**", lambda w: _figure(w.get("ratio"), w.get("estimated"), ".2f")),
         ]
         tables["first tokens equal to ours"] = engine_rows(peers, _agreement)
+    if any("plain_transformers" in workload for workload in summary.values()):
+        tables["plain transformers' time over"] = [row(ENGINES[OUR_TORCH].label, _over_plain)]
     tables["peak memory, MB"] = engine_rows(engines, lambda e: f"{e['peak_memory'] / 1e6:,.0f}")
     if (limits := results["limits"]) and OURS in engines:
         tables["our share of the limit"] = [
@@ -72,11 +74,16 @@ def _figure(spread: dict[str, float] | None, estimated: bool | None, style: str)
     return ("~" if estimated else "") + middle + (f" ({low}-{high})" if spread["count"] > 1 else "")
 
 
+def _over_plain(workload: Workload) -> str:
+    plain = workload.get("plain_transformers", {})
+    return _figure(plain.get("ratio"), plain.get("estimated"), ".2f")
+
+
 def _agreement(entry: dict[str, Any]) -> str:
     tokens = entry["first_tokens"]
     if not (total := sum(tokens.values())):
         return "not compared"
-    ties = f", {tokens['near_tie']} near ties" if tokens["near_tie"] else ""
+    ties = f", {tokens['near_tie']} near" if tokens["near_tie"] else ""
     return f"{tokens['equal']}/{total}{ties}"
 
 
