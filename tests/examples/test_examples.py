@@ -1,0 +1,83 @@
+"""Runs each example as a user would, on a tiny model whose words are nonsense."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(mass|probability)")
+
+
+@pytest.fixture
+def run(tiny_folder, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, "-m", str(tiny_folder), *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def computed_and_reused(output):
+    return map(int, re.search(r"(\d+) tokens computed, (\d+) reused", output).groups())
+
+
+def test_fill_template_fills_each_record_and_reuses_the_head(run):
+    output = run("fill_template.py")
+
+    assert len(re.findall(r"'mood': '(?:good|bad)', 'stars': [1-5], 'topic'", output)) == 3
+    computed, reused = computed_and_reused(output)
+    assert reused > computed
+
+
+def test_fill_by_hand_never_computes_a_prompt_again(run):
+    output = run("fill_by_hand.py")
+
+    calls = [tuple(map(int, pair)) for pair in re.findall(r"(\d+) of (\d+) tokens reused", output)]
+    assert len(calls) == 9
+    for index in (1, 2, 4, 5, 7, 8):
+        assert calls[index][0] >= calls[index - 1][1]
+    assert calls[0][0] == 0
+    assert min(calls[3][0], calls[6][0]) > 20
+
+
+def test_rate_stories_computes_the_rubric_once(run):
+    output = run("rate_stories.py")
+
+    assert len(re.findall(r"^\d\.\d  ", output, re.MULTILINE)) == 3
+    computed, reused = computed_and_reused(output)
+    assert reused > 2 * computed
+
+
+def test_tree_search_grows_the_opening_and_repeats(run):
+    output = run("tree_search.py", "--depth", 2, "--samples", 3)
+
+    assert "level 2: best of 6" in output
+    assert re.search(r"forty days\.[^\n]", output)
+    assert run("tree_search.py", "--depth", 2, "--samples", 3) == output
+
+
+def test_layer_sweep_rates_every_repeat_and_draws_them(run, tmp_path):
+    picture = tmp_path / "sweep.png"
+
+    output = run("layer_sweep.py", "--layers", 2, "--step", 1, "--stories", 2, "-o", picture)
+
+    cells = re.findall(r"\( (\d),  (\d)\) +rating (\S+),", output)
+    assert [(i, j) for i, j, _ in cells] == [("0", "1"), ("0", "2"), ("1", "2")]
+    assert len({rating for *_, rating in cells}) > 1
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_loop_is_told_from_prose(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    loops = runpy.run_path(str(EXAMPLES / "layer_sweep.py"))["loops"]
+
+    assert loops([9, 8, 7, *[1, 2, 3, 4] * 5])
+    assert not loops([*range(20), 1, 2, 3])
+    assert not loops([])
