@@ -123,6 +123,13 @@ class Machine(RuleBasedStateMachine):
         for kind, recipe, count in batch:
             self.add(kind, self.lanes[lane], self.prompt(recipe), scope, count)
 
+    @rule(lane=lanes, steps=st.sampled_from([50, 35]))
+    def crowd(self, lane, steps):
+        """Short prompts are all admitted, and then their replies compete for pages."""
+        for token in toy.TOKENS:
+            self.add("generate", self.lanes[lane], [token] * 20, None, 70)
+        self.step(steps)
+
     @precondition(lambda self: self.open)
     @rule(count=st.sampled_from([1, 2, 5, 30]))
     def step(self, count):
