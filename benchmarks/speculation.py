@@ -1,5 +1,6 @@
 """What speculation gains when the reply copies from the prompt, and what it costs on free text."""
 
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -9,6 +10,7 @@ from benchmarks.small import ratios, show, spread, text_for, timed
 
 FREE_PROMPT = "Write a long story about a girl who finds a map in her grandfather's attic."
 LEAD_IN = 8  # Tokens of the copy that the prompt gives, so that even a small model goes on copying.
+MOST_PASSAGES = 10
 
 
 def decode(engine: kvgrove.Engine, prompt: list[int], **keywords: Any) -> tuple[float, list[int]]:
@@ -16,6 +18,19 @@ def decode(engine: kvgrove.Engine, prompt: list[int], **keywords: Any) -> tuple[
     engine.context(prompt)
     seconds, reply = timed(engine.generate, prompt, ignore_eos=True, **keywords)
     return seconds, list(reply.tokens)
+
+
+def passage_that_is_copied(
+    engine: kvgrove.Engine, text: Iterator[int], count: int
+) -> tuple[list[int], list[int]]:
+    """A passage and the prompt to copy it. A small model strays from some, so try a few."""
+    again = engine.tokenize("\n\nThe same text again:\n\n", add_special_tokens=False)
+    for _ in range(MOST_PASSAGES):
+        passage = list(islice(text, LEAD_IN + count))
+        prompt = passage + again + passage[:LEAD_IN]
+        if engine.generate(prompt, max_tokens=count, ignore_eos=True).tokens == passage[LEAD_IN:]:
+            break
+    return passage, prompt
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -29,11 +44,10 @@ def main(arguments: list[str] | None = None) -> None:
         kvgrove.load(options.model, threads=options.threads, speculate=False) as plain,
         kvgrove.load(options.model, threads=options.threads, speculate=True) as drafting,
     ):
-        passage = list(islice(text, LEAD_IN + count))
-        again = plain.tokenize("\n\nThe same text again:\n\n", add_special_tokens=False)
+        passage, copy_prompt = passage_that_is_copied(drafting, text, count)
         story = list(plain.chat([{"role": "user", "content": FREE_PROMPT}]).tokens)
         cases = {
-            "a copy of a passage": (passage + again + passage[:LEAD_IN], 0),
+            "a copy of a passage": (copy_prompt, 0),
             "free text, greedy": (story, 0),
             "free text, sampled": (story, 0.8),
         }
