@@ -1,5 +1,8 @@
 """What the calls return, how a reply ends, and what happens at the end of the context."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -22,6 +25,17 @@ def test_a_reply_describes_itself(engine):
     assert (reply.prompt_tokens, reply.cached_tokens, reply.dropped_tokens) == (len(prompt), 0, 0)
     assert reply.context.tokens == (*prompt, *reply.tokens)
     assert {type(token) for token in reply.tokens} == {int}
+
+
+def test_a_reply_can_be_copied_and_sent_to_another_process(engine):
+    reply = engine.generate(PROMPT, max_tokens=3, ignore_eos=True)
+    assert copy.deepcopy(reply).context is reply.context
+
+    sent = pickle.loads(pickle.dumps(reply))
+
+    assert sent == reply
+    with pytest.raises(kvgrove.Error, match="pickled"):
+        _ = sent.context
 
 
 def test_a_reply_has_256_tokens_unless_told(engine):

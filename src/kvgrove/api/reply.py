@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
-from functools import cached_property
+from functools import cache
 from typing import TYPE_CHECKING, Literal
+
+from kvgrove.errors import Error
 
 if TYPE_CHECKING:
     from kvgrove.api.context import Context
@@ -33,9 +35,27 @@ class Reply:
     make_context: InitVar[Callable[[], Context]]
 
     def __post_init__(self, make_context: Callable[[], Context]) -> None:
-        self._make_context = make_context
+        self._context = _LazyContext(make_context)
 
-    @cached_property
+    @property
     def context(self) -> Context:
         """The prompt and the reply, ready to extend."""
-        return self._make_context()
+        return self._context.get()
+
+
+class _LazyContext:
+    """It needs the engine, so a copy of a reply shares it and a pickle leaves it behind."""
+
+    def __init__(self, make: Callable[[], Context] | None = None) -> None:
+        self._make = None if make is None else cache(make)
+
+    def get(self) -> Context:
+        if self._make is None:
+            raise Error("A reply that was pickled has no context. Add its tokens to the prompt's.")
+        return self._make()
+
+    def __deepcopy__(self, memo: object) -> _LazyContext:
+        return self
+
+    def __reduce__(self) -> tuple[type[_LazyContext], tuple[()]]:
+        return _LazyContext, ()
