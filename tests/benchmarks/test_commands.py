@@ -49,7 +49,7 @@ def test_the_transformers_driver_does_the_same_work_as_ours(tiny_folder):
         module = importlib.import_module(f"benchmarks.engines.{name}_driver")
         return module.EngineDriver(Setup(str(tiny_folder), 1, 0, 0, settings))
 
-    ours = driver("kvgrove", {})
+    ours = driver("kvgrove", {"precision": "portable"})
     theirs = driver("transformers", default_settings("transformers", "") | {"dtype": "float32"})
     with ours.engine:
         for job in make_jobs(QUICK, iter(random_ids(4000))).values():

@@ -34,6 +34,12 @@ def assert_close(found, expected):
     assert [is_greedy for _, is_greedy in found] == [is_greedy for _, is_greedy in expected]
 
 
+@pytest.fixture
+def engine(new_engine):
+    """The tolerance is that of float32, which a CPU with bf16 dot products would not choose."""
+    return new_engine(precision="portable")
+
+
 @pytest.fixture(scope="module")
 def task(tmp_path_factory):
     folder = tmp_path_factory.mktemp("task")
@@ -99,7 +105,7 @@ def test_greedy_continuations_and_empty_contexts_match_hf(engine, hf):
 
 def test_texts_longer_than_the_context_are_windowed_as_hf_does(tiny_folder, new_engine, caplog):
     hf = new_model("hf", pretrained=str(tiny_folder), dtype="float32", max_length=24)
-    model = new_model("kvgrove", pretrained=new_engine(context_size=24))
+    model = new_model("kvgrove", pretrained=new_engine(context_size=24, precision="portable"))
     texts, pairs = requests((STORY * 3,), ("a",)), requests((STORY * 3, " the end"))
 
     rolling = model.loglikelihood_rolling(texts)
