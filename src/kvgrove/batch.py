@@ -1,4 +1,4 @@
-"""Plain data that passes between the scheduler and a backend."""
+"""Runs of tokens, and the plain data that passes between the scheduler and a backend."""
 
 from array import array
 from collections.abc import Sequence
@@ -13,6 +13,18 @@ PAGE_SIZE = 32
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of the longest common prefix of two sequences of one type."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:  # By halves, so that the comparing is done in C.
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,8 @@ from hypothesis.stateful import (
 
 from kvgrove import CacheFull
 from kvgrove.api.keywords import read_options
-from kvgrove.batch import PAGE_SIZE, pages_for
+from kvgrove.batch import PAGE_SIZE, pages_for, shared_length
 from kvgrove.cache.budget import Budget
-from kvgrove.cache.node import shared_length
 from kvgrove.runtime.generation import Generation
 from kvgrove.runtime.lane import Lane
 from kvgrove.runtime.stepper import Stepper
@@ -52,7 +51,7 @@ def walk(node, before=()):
 
 def longest_cached(lane, scope, prompt):
     below = walk(lane.tree.roots[scope]) if scope in lane.tree.roots else ()
-    return max((shared_length(tokens, prompt) for _, tokens in below), default=0)
+    return max((shared_length(tokens, tuple(prompt)) for _, tokens in below), default=0)
 
 
 def greedy(prompt, count, options):

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from kvgrove.api.context import check_scope
 from kvgrove.api.prompts import resolve_prompt
-from kvgrove.text.joins import plain, shared_length
+from kvgrove.batch import shared_length
+from kvgrove.text.joins import plain
 from kvgrove.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

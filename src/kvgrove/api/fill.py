@@ -16,8 +16,9 @@ from kvgrove.api.context import Context, chat_context, new_context
 from kvgrove.api.scores import LowMassWarning, Scores
 from kvgrove.api.slots import Answer, Question, ask, check
 from kvgrove.api.template import Choice, FreeText, Part, Template, Value, parse_template
+from kvgrove.batch import shared_length
 from kvgrove.errors import CacheFull, ContextOverflow, Error, InvalidRequest
-from kvgrove.text.joins import plain, shared_length
+from kvgrove.text.joins import plain
 from kvgrove.text.tokenizer import check_text
 
 if TYPE_CHECKING:

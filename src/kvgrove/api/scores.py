@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kvgrove.api.context import transcript_of
 from kvgrove.api.core import Core, Evaluation, Query
 from kvgrove.api.prompts import Prompt, check_ids, resolve_prompts
+from kvgrove.batch import shared_length
 from kvgrove.errors import ContextOverflow, InvalidRequest
-from kvgrove.text.joins import shared_length
 from kvgrove.text.marked import Marked, concatenate
 
 if TYPE_CHECKING:

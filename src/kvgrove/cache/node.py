@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
+
+from kvgrove.batch import shared_length
 
 if TYPE_CHECKING:
     from kvgrove.cache.tree import Tree
@@ -18,13 +19,6 @@ class Note(NamedTuple):
     logprob: float
     best: int
     best_logprob: float
-
-
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    for index, (left, right) in enumerate(zip(a, b, strict=False)):
-        if left != right:
-            return index
-    return min(len(a), len(b))
 
 
 class Node:

@@ -4,9 +4,9 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from heapq import heappop, heappush
 
-from kvgrove.batch import PAGE_SIZE, pages_for
+from kvgrove.batch import PAGE_SIZE, pages_for, shared_length
 from kvgrove.cache.budget import Budget
-from kvgrove.cache.node import Node, Tokens, shared_length
+from kvgrove.cache.node import Node, Tokens
 
 _REMEMBERED_EVICTIONS = 2048
 

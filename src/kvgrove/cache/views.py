@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count, groupby
 
-from kvgrove.batch import PAGE_SIZE
-from kvgrove.cache.node import Node, Tokens, shared_length
+from kvgrove.batch import PAGE_SIZE, shared_length
+from kvgrove.cache.node import Node, Tokens
 from kvgrove.cache.tree import Tree, continuation
 
 _CONTINUATIONS = 8

@@ -11,11 +11,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from kvgrove.batch import shared_length
 from kvgrove.text.marked import concatenate, plain
 from kvgrove.text.rope import Rope
 from kvgrove.text.tokenizer import Tokenizer, check_text
 
-__all__ = ["Transcript", "plain", "shared_length"]
+__all__ = ["Transcript", "plain"]
 
 _WINDOW_CHARACTERS = 32
 _WINDOW_TOKENS = 24
@@ -93,18 +94,6 @@ class Transcript:
                 source = Rope[str](concatenate(window, text), concatenate)
                 return Transcript(self.ids.extended(new[cut:], dropping=count), source)
         return self.add_ids(tokenizer.encode_continuation(text))
-
-
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of the longest common prefix of two sequences of one type."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:  # By halves, so that the comparing is done in C.
-        middle = (low + high + 1) // 2
-        if first[low:middle] == second[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
 
 
 def _compare(
