@@ -1,6 +1,5 @@
 """Chooses a reply's tokens. A choice depends on the settings, the tokens and the logits alone."""
 
-from array import array
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -49,12 +48,14 @@ class Sampler:
         self._adjusts = bool(
             self._counting or settings.logit_bias or settings.repetition_penalty != 1
         )
-        self.see_window(prompt)
+        self._biased = np.fromiter(settings.logit_bias, np.int64)
+        self._biases = np.fromiter(settings.logit_bias.values(), np.float64)
+        self._seen: set[int] = set()
 
     def see_window(self, tokens: Sequence[int]) -> None:
         """Set the tokens that the repetition penalty applies to."""
-        self._seen = set(tokens) if self._settings.repetition_penalty != 1 else set()
-        self._seen_ids = array("q", self._seen)
+        if self._settings.repetition_penalty != 1:
+            self._seen = set(tokens)
 
     def choose(self, logits: Logits, row: int, allowed: NDArray[np.bool_] | None) -> int:
         settings = self._settings
@@ -76,9 +77,8 @@ class Sampler:
         self._drawn += 1
         if self._counting:
             self._counts[token] += 1
-        if self._settings.repetition_penalty != 1 and token not in self._seen:
+        if self._settings.repetition_penalty != 1:
             self._seen.add(token)
-            self._seen_ids.append(token)
 
     def _adjust(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         settings, values = self._settings, logits.copy()
@@ -86,12 +86,11 @@ class Sampler:
         def put(ids: NDArray[np.int64], changed: NDArray[np.float64]) -> None:
             values[ids] = np.clip(changed, -_LARGEST_LOGIT, _LARGEST_LOGIT)
 
-        biased = np.fromiter(settings.logit_bias, np.int64)
-        biases = np.fromiter(settings.logit_bias.values(), np.float64)
+        biased, biases = self._biased, self._biases
         with np.errstate(all="ignore"):
             put(biased, values[biased] + biases)
             if self._seen:
-                ids, penalty = np.array(self._seen_ids), settings.repetition_penalty
+                ids, penalty = np.fromiter(self._seen, np.int64), settings.repetition_penalty
                 seen = values[ids].astype(np.float64)
                 put(ids, np.where(seen > 0, seen / penalty, seen * penalty))
             if self._counts:
