@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 PANEL_WIDTH: int
 PAGE_SIZE: int
-MAX_HEAD_DIM: int
 NO_BUFFER: int
 
 class WeightType(enum.Enum):

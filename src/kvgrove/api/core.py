@@ -43,7 +43,6 @@ class Counters(NamedTuple):
     running: int
     memory_hits: int  # In tokens.
     disk_hits: int
-    pinned_bytes: int
 
 
 @dataclass(frozen=True)
@@ -201,7 +200,7 @@ class Core:
             disk = lane.tier.hit_tokens if lane.tier is not None else 0
             queues = len(scheduler.waiting), len(scheduler.running)
             memory = max(lane.cached_tokens - disk, 0)
-            return Counters(*queues, memory, disk, self.runtime.budget.pinned)
+            return Counters(*queues, memory, disk)
 
     def read_kv(
         self, tokens: Sequence[int], scope: Hashable, start: int, stop: int
