@@ -1,9 +1,13 @@
 """Which tests of the public interface also run on the transformers backend, and how."""
 
+import os
+
 import numpy as np
 import pytest
 
 from tests.support import checks
+
+DEVICE = os.environ.get("KVGROVE_TEST_DEVICE", "cpu")  # Such as "cuda".
 
 # Every test of these files that loads its engines with `new_engine` runs on both backends.
 _FILES = {
