@@ -3,13 +3,14 @@
 import contextlib
 import os
 import uuid
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import kvgrove
-from tests.support import backends
+from tests.support import backends, network
 from tests.support.families import write_family
 from tests.support.tiny import Tiny, write_tiny
 
@@ -38,6 +39,20 @@ settings.load_profile("seeded")
 def own_cache_folder(tmp_path_factory, monkeypatch):
     """No test, and no process it starts, reads or fills the user's disk tier."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / uuid.uuid4().hex))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray_stays_on_loopback(request):
+    """A module with `pytestmark = pytest.mark.ray` runs where only loopback can be reached."""
+    with contextlib.ExitStack() as stack:
+        if request.node.get_closest_marker("ray"):
+            if not find_spec("ray"):
+                pytest.fail("These tests need the 'cluster' extra.")
+            try:
+                stack.enter_context(network.only_loopback())
+            except network.NoNamespaceError as reason:
+                pytest.skip(str(reason))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -86,6 +101,11 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     backends.mark_slow(items)
+    for item in items:
+        if item.get_closest_marker("ray") and not item.getparent(pytest.Module).get_closest_marker(
+            "ray"
+        ):
+            raise pytest.UsageError(f"{item.nodeid}: mark its whole module with `ray`.")
 
 
 @pytest.fixture
@@ -94,7 +114,7 @@ def on_backend(request, monkeypatch):
     if getattr(request, "param", "native") == "native":
         return {}
     backends.tolerate_rounding(request.module, monkeypatch)
-    return {"backend": "transformers"}
+    return {"backend": "transformers", "device": backends.DEVICE}
 
 
 @pytest.fixture

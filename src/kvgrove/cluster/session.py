@@ -1,0 +1,174 @@
+"""Start a private Ray that calls out to nothing, or join the user's, and leave nothing behind."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from kvgrove.errors import Error, InvalidRequest
+
+# Ray reads these when it is imported, here and in each process that it starts.
+_ALWAYS = {
+    # Otherwise Ray opens a socket toward a public DNS server, to learn this machine's address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DATA_USAGE_DISABLED": "1",  # It would ask a Prometheus on port 9090.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, each worker would install packages.
+}
+_PRIVATE = {
+    "RAY_AUTH_MODE": "token",  # Or any user of this machine could run code through Ray's ports.
+    "RAY_REDIS_ADDRESS": None,
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # Workers see the GPUs that this process sees.
+    "RAY_enable_metrics_collection": "0",
+    # Workers that start ahead of time lack the user's HOME, so none would be used.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+_LONGEST_TEMPORARY_FOLDER = 20  # Ray puts sockets far below it, and their paths end at 107 bytes.
+
+
+def check_installed() -> None:
+    if not all(map(find_spec, ("ray", "psutil", "fastapi", "uvicorn", "prometheus_client"))):
+        raise InvalidRequest(
+            "--replicas needs the 'cluster' extra. In kvgrove's folder, run: "
+            "pip install '.[cluster]'"
+        )
+
+
+@contextlib.contextmanager
+def ray_session(address: str | None, *, cpus: int) -> Iterator[None]:
+    """Connect to the Ray at `address`, or else to a new one on loopback that offers `cpus`.
+
+    Import Ray only inside the block. A process can have one session. Inside, SIGTERM raises
+    SystemExit, so that the block is left in good order.
+    """
+    check_installed()
+    if address is not None:
+        _check_reachable(address)
+    if "ray" in sys.modules:
+        raise Error("Ray was imported before kvgrove could turn off its calls to other hosts.")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_environment(_ALWAYS))
+        stack.enter_context(_handling(signal.SIGTERM, _exit))
+        if address is None:
+            _start(stack, cpus)
+        else:
+            _join(stack, address)
+        stack.enter_context(_handling(signal.SIGTERM, _exit))  # Ray has put in its own.
+        yield
+
+
+def _start(stack: contextlib.ExitStack, cpus: int) -> None:
+    parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
+    folder = stack.enter_context(
+        tempfile.TemporaryDirectory(prefix="kvgrove-", dir=parent, ignore_cleanup_errors=True)
+    )
+    stack.enter_context(_environment({**_PRIVATE, "RAY_AUTH_TOKEN": secrets.token_hex(32)}))
+    import psutil
+    import ray
+
+    stack.callback(_stop, set(psutil.Process().children(recursive=True)))
+    # Without this file in its HOME, Ray's head asks the cloud's metadata servers where it runs.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
+    users_home = str(Path.home())
+    with _environment({"HOME": folder}):
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            resources={"TPU": 0},  # Ray would ask a metadata server about one.
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            runtime_env={"env_vars": {"HOME": users_home}},
+            _temp_dir=folder,
+        )
+
+
+def _stop(not_ours: set[Any]) -> None:
+    """Ray ends its own children. Theirs would follow only some seconds later."""
+    import psutil
+    import ray
+
+    with _handling(signal.SIGINT, signal.SIG_IGN), _handling(signal.SIGTERM, signal.SIG_IGN):
+        ours = set(psutil.Process().children(recursive=True)) - not_ours
+        ray.shutdown(wait_for_processes=True)
+        for process in ours:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(ours, timeout=1)
+
+
+def _join(stack: contextlib.ExitStack, address: str) -> None:
+    import ray
+
+    stack.callback(ray.shutdown)
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
+        raise InvalidRequest(
+            f"Cannot join the Ray at {address}: {error.__cause__ or error} "
+            "Run this command on one of its machines, with the same version of Ray."
+        ) from None
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would try for minutes."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(f"//{address}")
+        if not (parts.hostname and parts.port and parts.netloc == address) or "@" in address:
+            raise ValueError
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except ValueError:
+        raise InvalidRequest(
+            f"--ray-address takes the HOST:PORT of Ray's head, or auto, not '{address}'."
+        ) from None
+    except OSError as error:
+        raise InvalidRequest(
+            f"No Ray answers at {address}: {error.strerror or error}. Start one there, or leave "
+            "out --ray-address to use this machine alone."
+        ) from None
+
+
+def _exit(number: int, frame: object) -> None:
+    sys.exit(128 + number)
+
+
+@contextlib.contextmanager
+def _handling(number: int, handler: Any) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before or signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str | None]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    _set_environment(values)
+    try:
+        yield
+    finally:
+        _set_environment(before)
+
+
+def _set_environment(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
