@@ -55,7 +55,7 @@ class Shelf(contextlib.AbstractContextManager):
     def get(self, tokens, scope=None):
         """How many leading tokens come back. Asserts that their state is right."""
         chain = chain_of(FINGERPRINT.digest, scope, tokens)
-        found = self.store.match(chain).result()
+        found = self.store.match(chain).result() or []
         states = self.store.get(found).result()
         assert [bytes(state) for state in states] == [state_of(b) for b in found[: len(states)]]
         return matched_tokens(chain, found[: len(states)])

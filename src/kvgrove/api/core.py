@@ -15,7 +15,7 @@ from kvgrove.cache import views
 from kvgrove.cache.views import Branch, Probe
 from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.errors import ContextOverflow, Error
-from kvgrove.runtime.lane import Lane
+from kvgrove.runtime.lane import Lane, TierCounts
 from kvgrove.runtime.thread import Closed, Runtime
 from kvgrove.runtime.work import Picking, Pinning, Work
 from kvgrove.sampling.constraint import Grammars
@@ -43,6 +43,8 @@ class Counters(NamedTuple):
     running: int
     memory_hits: int  # In tokens.
     disk_hits: int
+    shared_hits: int
+    tier_failures: dict[tuple[str, str], int]  # By tier and cause.
 
 
 @dataclass(frozen=True)
@@ -197,10 +199,19 @@ class Core:
         self.check_open()
         scheduler, lane = self.runtime.stepper.scheduler, self.lane
         with self.runtime.lock:
-            disk = lane.tier.hit_tokens if lane.tier is not None else 0
+            tiers = self.tier_counts()
+            disk, shared = (tiers[t].hit_tokens if t in tiers else 0 for t in ("disk", "shared"))
             queues = len(scheduler.waiting), len(scheduler.running)
-            memory = max(lane.cached_tokens - disk, 0)
-            return Counters(*queues, memory, disk)
+            memory = max(lane.cached_tokens - disk - shared, 0)
+        failures = {
+            (tier, cause): count
+            for tier, counts in tiers.items()
+            for cause, count in counts.failures.items()
+        }
+        return Counters(*queues, memory, disk, shared, failures)
+
+    def tier_counts(self) -> dict[str, TierCounts]:
+        return {} if self.lane.tier is None else self.lane.tier.counts()
 
     def read_kv(
         self, tokens: Sequence[int], scope: Hashable, start: int, stop: int

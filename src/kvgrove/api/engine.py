@@ -44,6 +44,7 @@ class Stats:
     evicted_tokens: int
     memory_used: int
     memory_limit: int
+    tier_failures: int = 0  # Calls to a tier that failed or were late, and damaged blocks.
 
 
 class Engine:
@@ -213,7 +214,8 @@ class Engine:
         lane, runtime = self._core.lane, self._core.runtime
         with runtime.lock:
             tokens = lane.computed_tokens, lane.cached_tokens, lane.tree.evicted_tokens
-            return Stats(*tokens, runtime.budget.used, runtime.budget.limit)
+            failures = sum(sum(t.failures.values()) for t in self._core.tier_counts().values())
+            return Stats(*tokens, runtime.budget.used, runtime.budget.limit, failures)
 
     def explain(self, prompt: One) -> Explanation:
         """How much of `prompt` the cache has, and why the match ends there. Computes nothing."""

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kvgrove.api.core import Branch, Core
     from kvgrove.api.engine import Engine
 
+_PLACES = {"disk": "on disk", "shared": "in the shared store"}
 _COMPARED_TOKENS = 32
 _LONGEST_WORD = 16  # In characters.
 _SHOWN_TOKENS = 8
@@ -72,9 +73,10 @@ def explain(engine: Engine, prompt: Any) -> Explanation:
         reason = "new"
 
     cached = min(matched, len(tokens) - 1)
-    on_disk = f" ({cached - probe.cached:,} on disk)" if cached > probe.cached else ""
+    place = " or ".join(_PLACES[tier] for tier in core.tier_counts())
+    stored = f" ({cached - probe.cached:,} {place})" if cached > probe.cached else ""
     lines = [
-        f"{reason}: {cached:,} of {len(tokens):,} tokens would be reused{on_disk}, "
+        f"{reason}: {cached:,} of {len(tokens):,} tokens would be reused{stored}, "
         f"{len(tokens) - cached:,} computed."
     ]
     if reason == "hit":

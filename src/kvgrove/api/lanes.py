@@ -1,7 +1,6 @@
 """Opens the lane of an engine or of a variant: one recipe over the loaded weights."""
 
 import copy
-import os
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from kvgrove.models.adapter import read_adapter
 from kvgrove.models.ops import MOST_LAYERS
 from kvgrove.runtime.lane import Lane
 from kvgrove.runtime.thread import Runtime
+from kvgrove.runtime.tiers_stack import Places, open_tiers
 from kvgrove.sampling.constraint import Grammars
 
 
@@ -30,8 +30,7 @@ class Blueprint:
     runtime: Runtime
     source: Source
     speculate: bool
-    cache_dir: str | os.PathLike[str] | None
-    disk: int
+    places: Places
 
     @cached_property
     def grammars(self) -> Grammars:
@@ -51,17 +50,7 @@ class Blueprint:
             model["adapter"] = recipe.adapter.digest
         fingerprint = Fingerprint(model, arithmetic)
         lane = Lane(backend, runtime.budget)
-        if self.cache_dir is not None:
-            from kvgrove.runtime.tiers import open_tiers
-
-            lane.tier = open_tiers(
-                runtime,
-                lane,
-                fingerprint,
-                cache_dir=self.cache_dir,
-                disk=self.disk,
-                name=self.name,
-            )
+        lane.tier = open_tiers(runtime, lane, fingerprint, self.places, self.name)
         runtime.open_lane(lane)
         setup = Setup(
             self.name,

@@ -20,6 +20,8 @@ from kvgrove.config import byte_size, choice, flag, refuse, whole_number
 from kvgrove.errors import InvalidRequest, ModelError
 from kvgrove.models.settings import Unsupported
 from kvgrove.runtime.thread import Runtime
+from kvgrove.runtime.tiers_stack import Places
+from kvgrove.storage.address import Address, SecretUrl, read_address
 
 _INSTALL = "pip install 'kvgrove[torch]'"
 _HUB_GGUF = re.compile(r"[^/]+/[^/]+:.+")
@@ -39,6 +41,7 @@ def load(
     speculate: bool = True,
     cache_dir: str | os.PathLike[str] | None = None,
     disk: int | str = "10GB",
+    cache_url: str | None = None,
     rope_scaling: Mapping[str, Any] | None = None,
     quantize: Literal["int8", "int4"] | None = None,
     backend: Literal["auto", "native", "transformers"] = "auto",
@@ -57,6 +60,7 @@ def load(
         speculate: Draft tokens from the prompt and the cache. This changes speed only.
         cache_dir: A folder for the disk tier, which keeps state for other processes.
         disk: The size of that tier.
+        cache_url: A Valkey or Redis server that machines share, like "valkey://:password@host".
         rope_scaling: As in config.json, such as {"rope_type": "linear", "factor": 4}.
         quantize: Pack the weights of a safetensors checkpoint as "int8" or "int4".
         backend: "auto" is native where it can be, and warns if it must use transformers.
@@ -64,6 +68,8 @@ def load(
             model is.
         tokenizer: From transformers or tokenizers, or a folder. A loaded model needs it.
     """
+    cache_url = SecretUrl(cache_url) if isinstance(cache_url, str) else cache_url
+    address = None if cache_url is None else read_address(cache_url)
     limit = None if memory is None else byte_size("memory", memory)
     if context_size is not None:
         context_size = whole_number("context_size", context_size, 1)
@@ -84,19 +90,26 @@ def load(
         device,
         None if tokenizer is None else read_given_tokenizer(tokenizer),
     )
-    source = _open(model, choice("backend", backend, ("auto", "native", "transformers")), request)
+    choice("backend", backend, ("auto", "native", "transformers"))
+    if address is not None and isinstance(model, str | os.PathLike):
+        _check_store(address)
+    source = _open(model, backend, request)
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
     else:
         name = getattr(model, "name_or_path", None) or type(model).__name__
-        if cache_dir is not None:
-            cache_dir = None
-            warnings.warn(
-                "cache_dir is ignored for a loaded model, whose weights can change. "
-                "Give the model's name or folder to use the disk tier.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        for keyword, tier, given in (
+            ("cache_dir", "disk", cache_dir),
+            ("cache_url", "shared", address),
+        ):
+            if given is not None:
+                warnings.warn(
+                    f"{keyword} is ignored for a loaded model, whose weights can change. "
+                    f"Give the model's name or folder to use the {tier} tier.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        cache_dir = address = None
 
     free, total = source.free_and_total_memory()
     default = max(free // 4, min(source.context_bytes, free * 3 // 4), 64 << 20)
@@ -104,12 +117,31 @@ def load(
     max_rows = min(max(_LOGITS_BYTES // (4 * source.vocab_size), 64), 256)
     runtime = Runtime(budget, min(chunk_size or source.chunk_size, _LARGEST_CHUNK), max_rows)
     try:
-        blueprint = Blueprint(name, runtime, source, speculate, cache_dir, disk)
+        blueprint = Blueprint(name, runtime, source, speculate, Places(cache_dir, disk, address))
         recipe = Recipe(tuple(range(source.layer_count)), request.rope_scaling)
         return Engine(blueprint, recipe, base=None)
     except BaseException:
         runtime.close()
         raise
+
+
+def _check_store(address: Address) -> None:
+    """A wrong password is an error. A store that is down is not, so that engines can start."""
+    if not find_spec("valkey"):
+        raise InvalidRequest(
+            "cache_url needs the valkey package: pip install valkey, or 'kvgrove[cluster]'."
+        )
+    from kvgrove.storage.valkey_tier import check_server
+
+    try:
+        check_server(address)
+    except OSError as error:
+        warnings.warn(
+            f"cannot reach the shared store at {address.place} ({error}). Prefixes will be "
+            "computed until it answers. Check that it runs, and whether it expects TLS (valkeys://).",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _open(model: Any, backend: str, request: Request) -> Source:

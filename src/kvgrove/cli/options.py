@@ -14,6 +14,7 @@ import typer
 import kvgrove
 from kvgrove.cli.text_files import STDIN, read_text
 from kvgrove.errors import InvalidRequest
+from kvgrove.storage.address import SecretUrl
 from kvgrove.storage.location import default_cache_dir
 
 if TYPE_CHECKING:
@@ -68,6 +69,13 @@ def engine_flags(*, disk_by_default: bool) -> Callable[[Command], Command]:
         flag("device", str, "NAME", "A torch device, such as cuda, for transformers."),
         flag("cache_dir", Path, "FOLDER", f"Folder of the disk tier. Default: {folder}."),
         flag("disk", str, "SIZE", "Size of the disk tier. Default: 10GB."),
+        flag(
+            "cache_url",
+            str,
+            "URL",
+            "Valkey or Redis tier that machines share, such as valkey://host:6379.",
+            envvar="KVGROVE_CACHE_URL",
+        ),
     ]
     if disk_by_default:
         group.append(flag("no_cache_dir", bool, None, "Keep no disk tier.", "--no-cache-dir"))
@@ -96,10 +104,18 @@ def flag_group(
 
 
 def flag(
-    name: str, kind: Any, metavar: str | None, help: str, *spellings: str, default: Any = None
+    name: str,
+    kind: Any,
+    metavar: str | None,
+    help: str,
+    *spellings: str,
+    default: Any = None,
+    envvar: str | None = None,
 ) -> inspect.Parameter:
     """Describe one flag of a group."""
-    option = typer.Option(*spellings, metavar=metavar, help=help, show_default=default is not None)
+    option = typer.Option(
+        *spellings, metavar=metavar, help=help, show_default=default is not None, envvar=envvar
+    )
     value = kind | None if default is None else kind
     annotation: Any = Annotated[value, option]
     return inspect.Parameter(
@@ -117,6 +133,8 @@ def _collect(keywords: dict[str, Any], disk_by_default: bool) -> EngineFlags:
     for size in ("memory", "disk"):
         if keywords.get(size, "").isdecimal():
             keywords[size] = int(keywords[size])
+    if "cache_url" in keywords:
+        keywords["cache_url"] = SecretUrl(keywords["cache_url"])
     if "rope_scaling" in keywords:
         keywords["rope_scaling"] = json_flag("--rope-scaling", keywords["rope_scaling"])
     return EngineFlags(model, keywords)

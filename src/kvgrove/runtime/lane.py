@@ -1,7 +1,7 @@
 """One model's place in the runtime: its backend, its tree and its counters."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +19,16 @@ from kvgrove.scheduling.request import Request
 _SLACK_BYTES = 8 << 20
 
 
-class TierLink(Protocol):
-    """State outside memory. All but `stored` are called on the runtime's thread, between steps."""
-
+class TierCounts(NamedTuple):
     hit_tokens: int
+    failures: Mapping[str, int]  # By cause.
+
+
+class TierLink(Protocol):
+    """State outside memory. Only `counts` and `stored` are called off the runtime's thread."""
+
+    def counts(self) -> dict[str, TierCounts]:
+        """Running totals, for "disk" and for "shared" where there is such a tier."""
 
     def ready(self, request: Request) -> bool:
         """Asked before each admission. May install state; after False, it must wake the runtime."""

@@ -1,23 +1,20 @@
 """Moves state between a lane's pages and a tier. Steps go on while the I/O thread works."""
 
 import contextlib
-import os
+import time
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from kvgrove.cache.lease import Lease
-from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.errors import CacheFull
-from kvgrove.runtime.lane import Lane, TierLink
+from kvgrove.runtime.lane import Lane, TierCounts
 from kvgrove.runtime.thread import Runtime
 from kvgrove.scheduling.request import Request
 from kvgrove.storage.blocks import BLOCK_TOKENS, Block, chain_of, matched_tokens
-from kvgrove.storage.disk import DiskTier
 from kvgrove.storage.store import Store
 
 _PIECE_BYTES = 8 << 20  # State moves in pieces, so that reading overlaps with installing.
@@ -27,37 +24,28 @@ _BRIEF_SECONDS = 0.002
 _REMEMBERED_WRITES = 4096
 
 
-def open_tiers(
-    runtime: Runtime,
-    lane: Lane,
-    fingerprint: Fingerprint,
-    *,
-    cache_dir: str | os.PathLike[str],
-    disk: int,
-    name: str,
-) -> TierLink:
-    """Touches no file: the folder is first looked at when a request comes."""
-    folder = Path(os.path.abspath(os.path.expanduser(cache_dir)))
-    token_bytes = lane.backend.kv.bytes_per_token
-    store = Store(DiskTier(folder, disk, name), f"the cache folder {folder}", token_bytes)
-    return Link(runtime, lane, store, fingerprint.digest, most_tokens=disk // token_bytes)
-
-
 @dataclass
-class _Lookup:
+class Lookup:
     """What the tier had of one request."""
 
     chain: list[Block]
-    found: Future[list[Block]]
+    found: Future[list[Block] | None]
     writes_before: int  # It saw this many of our own writes.
     fetches: int = 0
     sent: int = 0  # Tokens that were handed to the tier since.
     has_run: bool = False
+    given_up: bool = False  # Its request did not wait for the answer.
+    asked_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def blocks(self) -> list[Block]:
+        """Waits for the answer."""
+        return self.found.result() or []
 
     @property
     def stored(self) -> int:
         """Waits for the answer."""
-        return max(matched_tokens(self.chain, self.found.result()), self.sent)
+        return max(matched_tokens(self.chain, self.blocks), self.sent)
 
 
 @dataclass
@@ -71,12 +59,12 @@ class _Fetch:
 
 
 class Link:
-    """A `TierLink` to any `Store`."""
+    """One `Store` under a lane. The methods are those of `TierLink`."""
 
     def __init__(
         self, runtime: Runtime, lane: Lane, store: Store, fingerprint: str, most_tokens: int
     ) -> None:
-        self.hit_tokens = 0
+        self._hit_tokens = 0
         self._runtime = runtime
         self._lane = lane
         self._store = store
@@ -84,11 +72,14 @@ class Link:
         self._most_tokens = most_tokens
         block_bytes = BLOCK_TOKENS * lane.backend.kv.bytes_per_token
         self._piece_blocks = max(1, _PIECE_BYTES // block_bytes)
-        self._lookups: dict[Request, _Lookup] = {}
+        self._lookups: dict[Request, Lookup] = {}
         self._fetch: _Fetch | None = None  # One at a time: others may want the same blocks.
-        self._late: Future[list[Block]] | None = None
+        self._late: Future[list[Block] | None] | None = None
         self._writes = 0
         self._written: OrderedDict[bytes, int] = OrderedDict()  # The write that had each key.
+
+    def counts(self) -> TierCounts:
+        return TierCounts(self._hit_tokens, dict(self._store.failures))
 
     def ready(self, request: Request) -> bool:
         if not _is_named(request.scope):
@@ -100,7 +91,7 @@ class Link:
         if cached >= useful:
             return True
         if not self._has_answer(lookup):
-            return False
+            return self._gives_up(lookup)
         if self._fetch is not None and self._fetch.request is request:
             return False
         if cached >= lookup.stored or lookup.fetches == _MOST_FETCHES or not self._fits(request):
@@ -117,14 +108,14 @@ class Link:
         lookup.has_run = True
         full = stop - stop % BLOCK_TOKENS
         if start < full and lookup.found.done() and lookup.stored < min(full, self._most_tokens):
-            self._spill(request, lookup, full)
+            self._spill(request.tokens, request.scope, lookup, full)
 
     def finished(self, request: Request) -> None:
         lookup = self._lookups.pop(request, None)
         if self._fetch is not None and self._fetch.request is request:
             self._fetch = None
         if lookup is not None and request.lease is not None:
-            self._spill(request, lookup, self._lane.match(request.tokens, request.scope))
+            self._spill_last(request.tokens, request.scope, lookup)
         if not self._lookups:
             self._written.clear()
 
@@ -132,7 +123,9 @@ class Link:
         if not _is_named(scope):
             return 0
         chain = self._chain(tokens, scope)
-        return matched_tokens(chain, self._store.match(chain).result())
+        found = self._store.match(chain)
+        answered = wait([found], self._store.patience).done
+        return matched_tokens(chain, found.result() or []) if answered else 0
 
     def close(self) -> None:
         self._fetch = None
@@ -142,13 +135,23 @@ class Link:
         assert scope is None or isinstance(scope, str)
         return chain_of(self._fingerprint, scope, tokens)
 
-    def _look_up(self, request: Request) -> _Lookup:
-        chain = self._chain(request.tokens, request.scope)
-        lookup = self._lookups[request] = _Lookup(chain, self._store.match(chain), self._writes)
-        lookup.found.add_done_callback(lambda _: self._runtime.wake())
+    def _look_up(self, request: Request) -> Lookup:
+        lookup = self._lookups[request] = self._ask(self._chain(request.tokens, request.scope))
         return lookup
 
-    def _has_answer(self, lookup: _Lookup) -> bool:
+    def _ask(self, chain: list[Block]) -> Lookup:
+        lookup = Lookup(chain, self._store.match(chain), self._writes)
+        lookup.found.add_done_callback(self._on_answer)
+        return lookup
+
+    def _on_answer(self, _: object) -> None:
+        self._runtime.wake()
+
+    def _gives_up(self, lookup: Lookup) -> bool:
+        """Whether its request should start without the answer."""
+        return False
+
+    def _has_answer(self, lookup: Lookup) -> bool:
         """Wait a moment, so that a batch starts in one step. Not twice for the same slow tier."""
         if not lookup.found.done() and (self._late is None or self._late.done()):
             wait([lookup.found], _BRIEF_SECONDS)
@@ -163,9 +166,9 @@ class Link:
             needed = lease.pages_needed(len(request.tokens))
             return needed * tree.page_bytes <= tree.budget.available
 
-    def _start_fetch(self, request: Request, lookup: _Lookup, cached: int) -> None:
+    def _start_fetch(self, request: Request, lookup: Lookup, cached: int) -> None:
         lookup.fetches += 1
-        pieces = self._in_pieces(lookup.found.result()[cached // BLOCK_TOKENS :])
+        pieces = self._in_pieces(lookup.blocks[cached // BLOCK_TOKENS :])
         fetch = self._fetch = _Fetch(request, pieces, lookup.stored)
         for index in range(min(_PIECES_AHEAD, len(pieces))):
             self._read(fetch, index)
@@ -199,27 +202,39 @@ class Link:
         before = lane.match(request.tokens, request.scope)
         with contextlib.suppress(CacheFull):
             if lane.write_kv(request.tokens, request.scope, start, state):
-                self.hit_tokens += max(min(start + state.shape[3], _useful(request)) - before, 0)
+                self._hit_tokens += max(min(start + state.shape[3], _useful(request)) - before, 0)
 
-    def _spill(self, request: Request, lookup: _Lookup, stop: int) -> None:
-        """Hand over what the tier lacks of the first `stop` tokens, and mark them all as used."""
+    def _spill_last(self, tokens: Sequence[int], scope: Hashable, lookup: Lookup) -> None:
+        self._spill(tokens, scope, lookup, self._lane.match(tokens, scope))
+
+    def _spill(self, tokens: Sequence[int], scope: Hashable, lookup: Lookup, stop: int) -> bool:
+        """Hand over what the tier lacks of the first `stop` tokens, and mark them all as used.
+
+        False if the tier did not take it all.
+        """
         stop = min(stop, self._most_tokens)
         if not stop or not self._store.accepts_writes:
-            return
-        chain, stored = self._chain(request.tokens[:stop], request.scope), lookup.stored
+            return not stop
+        chain, stored = self._chain(tokens[:stop], scope), lookup.stored
         new = [
             block
             for block in chain
             if block.stop > stored and self._written.get(block.key, 0) <= lookup.writes_before
         ]
         for blocks in self._in_pieces(new) or [[]]:
-            self._store.put(chain, [(block, self._state_of(request, block)) for block in blocks])
+            if blocks and not self._store.accepts_writes:
+                lookup.sent = blocks[0].start
+                return False
+            self._put(chain, [(block, self._state_of(tokens, scope, block)) for block in blocks])
             self._remember(blocks)
         lookup.sent = stop
+        return True
 
-    def _state_of(self, request: Request, block: Block) -> memoryview:
-        state = self._lane.read_kv(request.tokens, request.scope, block.start, block.stop)
-        return state.data.cast("B")
+    def _put(self, chain: list[Block], states: list[tuple[Block, memoryview]]) -> None:
+        self._store.put(chain, states)
+
+    def _state_of(self, tokens: Sequence[int], scope: Hashable, block: Block) -> memoryview:
+        return self._lane.read_kv(tokens, scope, block.start, block.stop).data.cast("B")
 
     def _remember(self, blocks: Sequence[Block]) -> None:
         """So that requests which share a new prefix do not each copy it out."""

@@ -37,7 +37,16 @@ class Metrics(Collector):
         )
         hits.add_metric(["memory"], counters.memory_hits)
         hits.add_metric(["disk"], counters.disk_hits)
+        hits.add_metric(["shared"], counters.shared_hits)
         yield hits
+        failures = CounterMetricFamily(
+            "kvgrove_tier_failures",
+            "Calls to a tier that failed or were late, and damaged blocks.",
+            labels=["tier", "cause"],
+        )
+        for labels, count in counters.tier_failures.items():
+            failures.add_metric(labels, count)
+        yield failures
         for name, meaning, total in (
             ("computed_tokens", "Tokens run through the model.", stats.computed_tokens),
             ("evicted_tokens", "Tokens dropped from memory to make room.", stats.evicted_tokens),

@@ -28,8 +28,9 @@ class DiskTier:
             return []
         return self.with_index(lambda index: _match(index, chain))
 
-    def read(self, block: Block, size: int) -> bytes | None:
-        return self.folder.read(block.key, size)
+    def read(self, blocks: Sequence[Block], sizes: Sequence[int]) -> list[bytes | None]:
+        pairs = zip(blocks, sizes, strict=True)
+        return [self.folder.read(block.key, size) for block, size in pairs]
 
     def write(self, chain: Sequence[Block], records: Mapping[bytes, bytes]) -> None:
         if not self.folder.exists():

@@ -21,7 +21,10 @@ _RETRY_SECONDS = 60.0
 class Store:
     """Calls take effect in order, so a lookup sees every earlier `put`. No future ever fails."""
 
+    _REMEDY = "Free some space, fix its permissions, or choose another."
+
     def __init__(self, tier: Tier, description: str, bytes_per_token: int) -> None:
+        self.failures = {"read": 0, "write": 0, "damaged": 0}
         self._tier = tier
         self._description = description
         self._bytes_per_token = bytes_per_token
@@ -36,47 +39,59 @@ class Store:
         """False for a while after a write failed, so that nobody copies state in vain."""
         return not self._paused("write")
 
-    def match(self, chain: Sequence[Block]) -> Future[list[Block]]:
-        """See `Tier.match`."""
-        return self._submit("read", lambda: self._tier.match(chain), [])
+    @property
+    def patience(self) -> float | None:
+        """The seconds that the answer to a lookup is worth waiting for, if there is a limit."""
+        return None
+
+    def match(self, chain: Sequence[Block]) -> Future[list[Block] | None]:
+        """See `Tier.match`. None if the tier could not say."""
+        return self._submit("read", lambda: self._tier.match(chain), None)
 
     def get(self, blocks: Sequence[Block]) -> Future[list[memoryview]]:
         """The state of `blocks`, up to the first that is missing or damaged."""
         return self._submit("read", lambda: self._get(blocks), [])
 
-    def put(self, chain: Sequence[Block], states: Sequence[tuple[Block, memoryview]]) -> None:
-        """Mark `chain` as used, and store blocks of it. Waits only if the tier is far behind.
-
-        For one thread only.
-        """
-
-        def write() -> None:
-            self._tier.write(chain, {block.key: seal(block, state) for block, state in states})
-
+    def put(
+        self, chain: Sequence[Block], states: Sequence[tuple[Block, memoryview]]
+    ) -> Future[None]:
+        """Mark `chain` as used, and store blocks of it. For one thread only."""
+        written = self._submit("write", lambda: self._write(chain, states), None)
         size = sum(state.nbytes for _, state in states)
-        self._backlog.append((self._submit("write", write, None), size))
+        self._backlog.append((written, size))
         self._backlog_bytes += size
-        while self._backlog and (
-            self._backlog[0][0].done() or self._backlog_bytes - size > _BACKLOG_BYTES
-        ):
-            oldest, freed = self._backlog.popleft()
-            oldest.result()
-            self._backlog_bytes -= freed
+        self._limit_backlog(size)
+        return written
 
     def close(self) -> None:
         """Wait for all that is still to be written."""
         self._worker.submit(self._tier.close).result()
 
+    def _limit_backlog(self, newest: int) -> None:
+        """Waits if the tier is far behind."""
+        while self._is_behind(beside=newest):
+            self._backlog[0][0].result()
+
+    def _is_behind(self, beside: int = 0) -> bool:
+        while self._backlog and self._backlog[0][0].done():
+            self._backlog_bytes -= self._backlog.popleft()[1]
+        return self._backlog_bytes - beside > _BACKLOG_BYTES
+
+    def _write(self, chain: Sequence[Block], states: Sequence[tuple[Block, memoryview]]) -> None:
+        self._tier.write(chain, {block.key: seal(block, state) for block, state in states})
+
     def _get(self, blocks: Sequence[Block]) -> list[memoryview]:
+        sizes = [record_size(block.count * self._bytes_per_token) for block in blocks]
+        records = self._tier.read(blocks, sizes)
         # Damage seldom comes alone, so go on after the first bad block: all are then rewritten.
-        states = [self._read(block) for block in blocks]
+        states = list(map(self._open, blocks, sizes, records))
         good = next((i for i, state in enumerate(states) if state is None), len(states))
         return [state for state in states[:good] if state is not None]
 
-    def _read(self, block: Block) -> memoryview | None:
-        record = self._tier.read(block, record_size(block.count * self._bytes_per_token))
-        state = None if record is None else unseal(block, record)
+    def _open(self, block: Block, size: int, record: bytes | None) -> memoryview | None:
+        state = unseal(block, record) if record and len(record) == size else None
         if state is None:
+            self.failures["damaged"] += record is not None
             self._attempt("write", lambda: self._tier.discard(block), None)
         return state
 
@@ -89,9 +104,13 @@ class Store:
         try:
             return action()
         except Exception as error:  # Whatever went wrong, the state can be computed again.
-            self._paused_until[kind] = time.monotonic() + _RETRY_SECONDS
+            self._pause(kind, error)
             self._warn(kind, error)
+            self.failures[kind] += 1
             return miss
+
+    def _pause(self, kind: str, error: Exception) -> None:
+        self._paused_until[kind] = time.monotonic() + _RETRY_SECONDS
 
     def _paused(self, kind: str) -> bool:
         return time.monotonic() < self._paused_until[kind]
@@ -102,7 +121,7 @@ class Store:
         self._warned = True
         message = (
             f"cannot {kind} {self._description} ({error}). Results are not affected, but prefixes "
-            "will be computed again. Free some space, fix its permissions, or choose another."
+            f"will be computed again. {self._REMEDY}"
         )
         with contextlib.suppress(RuntimeWarning):  # Raised under -W error, with nobody to catch it.
             warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -10,8 +10,7 @@ class Tier(Protocol):
     """A store of records by block, which may forget any of them at any time.
 
     One thread calls it at a time. A failure is an `OSError`. The caller checks every record, so
-    a store that returns wrong bytes causes a miss and nothing worse. A key-value store needs a
-    value per `Block.key` and, to match inside a block, a sorted set of `Block.packed` per parent.
+    a store that returns wrong bytes causes a miss and nothing worse.
     """
 
     def match(self, chain: Sequence[Block]) -> list[Block]:
@@ -20,8 +19,8 @@ class Tier(Protocol):
         All but the last are those of `chain`. The last may be a sibling that begins alike.
         """
 
-    def read(self, block: Block, size: int) -> bytes | None:
-        """The record of `block`, or None if there is none of that size."""
+    def read(self, blocks: Sequence[Block], sizes: Sequence[int]) -> list[bytes | None]:
+        """The record of each block, or None. One that is not of its size need not be read."""
 
     def write(self, chain: Sequence[Block], records: Mapping[bytes, bytes]) -> None:
         """Mark `chain` as just used, and store `records` (by key) for blocks of it."""

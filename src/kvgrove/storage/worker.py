@@ -12,12 +12,13 @@ T = TypeVar("T")
 class Worker:
     """Runs tasks one at a time, in the order given.
 
-    Its thread is no daemon and lives only while there is work. So the interpreter waits at exit
-    for what is still to be written, and for nothing else. (A ThreadPoolExecutor would refuse the
-    tasks of an engine that closes at exit.)
+    Its thread lives only while there is work. So unless it is a daemon, the interpreter waits at
+    exit for what is still to be written, and for nothing else. (A ThreadPoolExecutor would refuse
+    the tasks of an engine that closes at exit.)
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, daemon: bool = False) -> None:
+        self._daemon = daemon
         self._tasks: deque[Callable[[], None]] = deque()
         self._lock = threading.Lock()
         self._running = False
@@ -36,7 +37,7 @@ class Worker:
             if self._running:
                 return future
         try:
-            threading.Thread(target=self._drain, name="kvgrove-io", daemon=False).start()
+            threading.Thread(target=self._drain, name="kvgrove-io", daemon=self._daemon).start()
         except RuntimeError:  # No thread can start while the interpreter exits.
             self._drain()
         return future
