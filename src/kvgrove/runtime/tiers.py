@@ -116,8 +116,6 @@ class Link:
             self._fetch = None
         if lookup is not None and request.lease is not None:
             self._spill_last(request.tokens, request.scope, lookup)
-        if not self._lookups:
-            self._written.clear()
 
     def stored(self, tokens: Sequence[int], scope: Hashable) -> int:
         if not _is_named(scope):

@@ -65,8 +65,11 @@ class SharedLink(Link):
         self._store.put(chain, states).add_done_callback(self._on_answer)
 
     def _spill(self, tokens: Sequence[int], scope: Hashable, lookup: Lookup, stop: int) -> bool:
+        return self._is_current(lookup) and super()._spill(tokens, scope, lookup, stop)
+
+    def _is_current(self, lookup: Lookup) -> bool:
         answered = lookup.found.done() and lookup.found.result() is not None
-        return answered and super()._spill(tokens, scope, lookup, stop)
+        return answered and lookup.asked_at > self._store.failed_at
 
     def _spill_last(self, tokens: Sequence[int], scope: Hashable, lookup: Lookup) -> None:
         if not self._spill(tokens, scope, lookup, self._lane.match(tokens, scope)):
@@ -79,7 +82,7 @@ class SharedLink(Link):
             if not debt.lookup.found.done():
                 return
             cached = self._lane.match(debt.tokens, debt.scope)
-            if cached and debt.lookup.found.result() is None:
+            if cached and not self._is_current(debt.lookup):
                 debt.lookup = self._ask(self._chain(debt.tokens, debt.scope))
                 return
             if cached and not self._spill(debt.tokens, debt.scope, debt.lookup, cached):

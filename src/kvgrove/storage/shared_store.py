@@ -27,6 +27,7 @@ class SharedStore(Store):
     def __init__(self, tier: Tier, description: str, bytes_per_token: int, timeout: float) -> None:
         super().__init__(tier, description, bytes_per_token)
         self.failures["late"] = 0
+        self.failed_at = -math.inf  # What it held before then may be gone.
         self._worker = Worker(daemon=True)  # At exit the engine closes, and that has a deadline.
         self._timeout = timeout
         self._pauses = dict.fromkeys(self._paused_until, _FIRST_PAUSE_SECONDS)
@@ -91,7 +92,8 @@ class SharedStore(Store):
 
     def _pause(self, kind: str, error: Exception) -> None:
         """A server that refuses writes is still read. Any other failure pauses both."""
-        until = time.monotonic() + self._pauses[kind]
+        self.failed_at = time.monotonic()
+        until = self.failed_at + self._pauses[kind]
         self._pauses[kind] = min(2 * self._pauses[kind], _LONGEST_PAUSE_SECONDS)
         self._paused_until["write"] = max(self._paused_until["write"], until)
         if kind == "read" or isinstance(error, ConnectionError | TimeoutError):
