@@ -2,12 +2,15 @@
 
 python -m benchmarks.fill_scaling rows     # kvgrove fill on 1,000 and 10,000 rows; a tiny model
 python -m benchmarks.fill_scaling rubric   # 64 items behind 2,000 tokens; SmolLM2-135M
+python -m benchmarks.fill_scaling replicas # two replicas against one process; SmolLM2-135M
 """
 
 import argparse
 import csv
 import multiprocessing
 import random
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
@@ -17,11 +20,13 @@ from pathlib import Path
 
 import kvgrove
 from benchmarks.machine import cpu_name, peak_memory
+from benchmarks.small import timed
 from benchmarks.text import natural_tokens
 from kvgrove.api.scores import LowMassWarning
 from kvgrove.checkpoint import open_checkpoint
 from kvgrove.cli import main as run_command
 from kvgrove.cli.options import DEFAULT_MODEL
+from tests.support.network import only_loopback
 from tests.support.tiny import write_tiny
 
 WORDS = ["the", "good", "bad", "water", "story", "was", "very", "not", "long", "little", "and"]
@@ -65,6 +70,35 @@ def measure_command(arguments: list[str]) -> tuple[float, int]:
     return time.perf_counter() - start, peak_memory()
 
 
+def compare_replicas(model: str, count: int) -> None:
+    """Whole commands are timed. One of two rows gives the cost of starting and ending."""
+    ways = {
+        "one process, 1 thread": ["--threads", "1"],
+        "one process, 2 threads": ["--threads", "2"],
+        "2 replicas, 1 thread each": ["--threads", "1", "--replicas", "2"],
+    }
+    with open_checkpoint(model) as checkpoint:  # The hub is out of reach below.
+        command = [sys.executable, "-m", "kvgrove", "fill", "-m", str(checkpoint.folder), FORM]
+    outputs, rates = set(), []
+    print(
+        f"{'':26} {'2 rows, s':>10} {f'{count:,} rows, s':>12} {'rows/s between':>15} {'ratio':>6}"
+    )
+    with tempfile.TemporaryDirectory() as name, only_loopback():
+        files = [write_rows(Path(name, f"{rows}.csv"), rows) for rows in (2, count)]
+        for way, flags in ways.items():
+            (short, _), (long, output) = (
+                timed(subprocess.check_output, [*command, file, "--no-cache-dir", *flags])
+                for file in files
+            )
+            outputs.add(output)
+            rates.append((count - 2) / (long - short))
+            print(
+                f"{way:26} {short:10.1f} {long:12.1f} {rates[-1]:15.2f} {rates[-1] / rates[0]:6.2f}"
+            )
+    if len(outputs) != 1:
+        raise SystemExit("The outputs differ.")
+
+
 def rate_behind_rubric(model: str) -> None:
     """All get the same items over the same warm rubric, and nothing else in the cache."""
     warnings.simplefilter("ignore", LowMassWarning)
@@ -104,10 +138,15 @@ def main() -> None:
     rows.add_argument("--counts", type=int, nargs="+", default=[1000, 10_000])
     rows.add_argument("--disk-tier", action="store_true")
     measures.add_parser("rubric").add_argument("--model", default=DEFAULT_MODEL)
+    replicas = measures.add_parser("replicas")
+    replicas.add_argument("--model", default=DEFAULT_MODEL)
+    replicas.add_argument("--count", type=int, default=320)
     arguments = parser.parse_args()
     print(cpu_name())
     if arguments.measure == "rows":
         scale_rows(arguments.counts, arguments.disk_tier)
+    elif arguments.measure == "replicas":
+        compare_replicas(arguments.model, arguments.count)
     else:
         rate_behind_rubric(arguments.model)
 

@@ -1,10 +1,12 @@
 import fcntl
 import random
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
+import kvgrove
 from tests.support.checks import wait_until
 from tests.support.commands import assert_refused, start
 
@@ -96,3 +98,25 @@ def test_two_runs_never_write_one_file(fill, flag):
         fcntl.flock(file, fcntl.LOCK_EX)
         assert_refused(fill("out.csv", flag), "Another run")
         assert file.read()
+
+
+@pytest.mark.parametrize("auto_has_changed", [False, True])
+def test_a_file_begun_by_release_0_1_is_finished_in_its_arithmetic(
+    run, tiny_model, monkeypatch, auto_has_changed
+):
+    """Never write `resume1/` again. It was made from the default tiny model, on a CPU with AVX2."""
+    shutil.copytree(Path(__file__).parent / "resume1", ".", dirs_exist_ok=True)
+    whole, load = Path("out.csv").read_bytes(), kvgrove.load
+    Path("out.csv").write_bytes(whole[:400])
+
+    def load_with_other_auto(model, **keywords):  # Other weights stand in for other kernels.
+        return load(model if "precision" in keywords else tiny_model(seed=1), **keywords)
+
+    if auto_has_changed:
+        monkeypatch.setattr(kvgrove, "load", load_with_other_auto)
+    result = run("fill", "form.txt", "rows.csv", "-o", "out.csv", "--resume")
+
+    assert result.status == 0
+    assert "after 5 done earlier" in result.err
+    assert Path("out.csv").read_bytes() == whole
+    assert "--precision portable" in result.err or not auto_has_changed

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from kvgrove.api.engine import Engine
 
 # Batches double from the first size to the last: the first rows come soon, the rest cheaply.
-_FIRST_BATCH, _LARGEST_BATCH = 8, 64
+FIRST_BATCH, LARGEST_BATCH = 8, 64
 _RECOMPUTED = 2  # A full hit computes its last token again, and an option may replace one more.
 _ROW_ERRORS = (InvalidRequest, ContextOverflow, CacheFull)
 
@@ -52,8 +52,12 @@ def fill(
     *,
     scope: str | None = None,
     on_error: str = "raise",
+    start_small: bool = True,
 ) -> Iterator[Row]:
-    """Check the arguments now. Records are read, and rows computed, as the rows are taken."""
+    """Check the arguments now. Records are read, and rows computed, as the rows are taken.
+
+    A caller that waits for all the rows has no use for `start_small`.
+    """
     if on_error not in ("raise", "record"):
         raise InvalidRequest(f'on_error must be "raise" or "record", not {on_error!r}.')
     if isinstance(records, Mapping | str | bytes) or not isinstance(records, Iterable):
@@ -61,11 +65,12 @@ def fill(
             f"records must be an iterable of mappings, not {type(records).__name__}. "
             'For one record, write [{"name": "value"}].'
         )
-    return _rows(_Form(engine, parse_template(template), scope), iter(records), on_error)
+    form = _Form(engine, parse_template(template), scope)
+    return _rows(form, iter(records), on_error, FIRST_BATCH if start_small else LARGEST_BATCH)
 
 
-def _rows(form: _Form, records: Iterator[object], on_error: str) -> Iterator[Row]:
-    index, size = 0, _FIRST_BATCH
+def _rows(form: _Form, records: Iterator[object], on_error: str, size: int) -> Iterator[Row]:
+    index = 0
     while True:
         drafts, failure = form.begin_batch(records, size)
         for warning in form.complete(drafts):
@@ -79,7 +84,7 @@ def _rows(form: _Form, records: Iterator[object], on_error: str) -> Iterator[Row
             raise failure
         if not drafts:
             return
-        size = min(2 * size, _LARGEST_BATCH)
+        size = min(2 * size, LARGEST_BATCH)
 
 
 @dataclass

@@ -1,11 +1,13 @@
 """`kvgrove fill`: its flags. The work is in `fill_run`, which other commands need not import."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kvgrove.cli.options import EngineFlags, engine_flags
+from kvgrove.cli.replica_flags import RayAddressFlag, ReplicasFlag, choose_replicas
 from kvgrove.errors import InvalidRequest
 
 
@@ -32,6 +34,8 @@ def fill(
         typer.Option(metavar="NAME", help="Of ROWS, if not UTF-8, UTF-16 or Windows-1252."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+    replicas: ReplicasFlag = None,
+    ray_address: RayAddressFlag = None,
 ) -> None:
     """Fill a template's slots for each row of a file."""
     from kvgrove.cli.fill_run import FillRun
@@ -40,4 +44,5 @@ def fill(
     if output is None and resume:
         raise InvalidRequest("--resume needs the file to continue. Name it with -o.")
     target = None if output is None else OutputFile(output, resume, overwrite)
-    FillRun(flags, template, rows, target, encoding, keep_going, as_json).run()
+    spread = choose_replicas(replicas, ray_address)
+    FillRun(flags, template, rows, target, encoding, keep_going, as_json, spread, sys.stdout).run()

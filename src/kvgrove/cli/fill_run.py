@@ -3,26 +3,27 @@
 import hashlib
 import json
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, TextIO
 
 from kvgrove.api.template import Template, parse_template
+from kvgrove.cli.fill_engines import Filler, load_as_begun, open_filler
 from kvgrove.cli.options import EngineFlags
 from kvgrove.cli.output_file import OutputFile
 from kvgrove.cli.records import Record, Records, open_records
+from kvgrove.cli.replica_flags import Replicas
 from kvgrove.cli.results import AddedColumn, Format, added_columns, choose_format
 from kvgrove.cli.status import Pace, Progress, duration, gauge, note, report, reused
 from kvgrove.cli.text_files import STDIN, read_json, read_text
 from kvgrove.errors import InvalidRequest
 
 if TYPE_CHECKING:
-    from kvgrove import Engine, Row
+    from kvgrove.cli.results import Outcome
 
-_Write = Callable[[Record, "Row"], None]
+_Write = Callable[[Record, "Outcome"], None]
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class FillRun:
     encoding: str | None
     keep_going: bool
     as_json: bool
+    replicas: Replicas | None
+    stdout: TextIO
 
     def run(self) -> None:
         source, template = self._read_template()
@@ -46,16 +49,22 @@ class FillRun:
             added = added_columns(template.slots(), records.columns)
             path = self.output.path if self.output else None
             format = choose_format(path, self.as_json, records.columns, added)
-            with self.flags.load() as engine:
+            flags, engine = load_as_begun(self.flags, self.output and self.output.model_so_far())
+            with engine:
                 engine.fill(source, [])  # The model may refuse the template: no output before that.
                 made_from = {
                     "model": engine.fingerprint,
                     "template": hashlib.sha256(json.dumps(source).encode()).hexdigest(),
                     "input": records.digest,
                 }
-                with self._writer(template, records, format, added, made_from) as (write, done):
-                    tally = _Tally(engine, records.count, done)
-                    self._fill(engine, source, records, write, tally)
+                if self.output:
+                    self.output.check_source(made_from)
+                with (
+                    open_filler(engine, flags, source, self.replicas) as filler,
+                    self._writer(template, records, format, added, made_from) as (write, done),
+                ):
+                    tally = _Tally(filler, records.count, done)
+                    self._fill(filler, records, write, tally)
         if path:
             note(f"Wrote {path}.")
         note(tally.summary())
@@ -93,7 +102,7 @@ class FillRun:
         """Yield where rows go, and how many an earlier run has put there."""
 
         def writing_to(file: IO[bytes]) -> _Write:
-            def write(record: Record, row: "Row") -> None:
+            def write(record: Record, row: "Outcome") -> None:
                 cells = {column.name: column.cell(row) for column in added}
                 file.write(format.record(record.cells, cells))
                 file.flush()
@@ -103,19 +112,17 @@ class FillRun:
         if self.output:
             with self.output.open(format, records, made_from) as (file, done):
                 yield writing_to(file), done
-        elif sys.stdout.isatty() and not self.as_json:
+        elif self.stdout.isatty() and not self.as_json:
             from kvgrove.cli.row_view import RowView
 
-            yield RowView(template, records).show, 0
+            yield RowView(template, records, self.stdout).show, 0
         else:
-            sys.stdout.buffer.write(format.header)
-            yield writing_to(sys.stdout.buffer), 0
+            self.stdout.buffer.write(format.header)
+            yield writing_to(self.stdout.buffer), 0
 
-    def _fill(
-        self, engine: "Engine", source: Any, records: Records, write: _Write, tally: "_Tally"
-    ) -> None:
+    def _fill(self, filler: Filler, records: Records, write: _Write, tally: "_Tally") -> None:
         values = (record.values for record in islice(records, tally.earlier, None))
-        rows = engine.fill(source, values, on_error="record")
+        rows = filler.fill(values, records.count - tally.earlier)
         try:
             with Progress(tally.progress) as progress:
                 for record, row in zip(islice(records, tally.earlier, None), rows, strict=True):
@@ -134,8 +141,8 @@ class FillRun:
 
 
 class _Tally:
-    def __init__(self, engine: "Engine", total: int, earlier: int) -> None:
-        self._engine = engine
+    def __init__(self, filler: Filler, total: int, earlier: int) -> None:
+        self._filler = filler
         self._pace = Pace()
         self._total = total
         self._filled = self._prompt_tokens = self._cached_tokens = 0
@@ -143,7 +150,7 @@ class _Tally:
         self.earlier = earlier
         self.failed = 0
 
-    def count(self, row: "Row") -> None:
+    def count(self, row: "Outcome") -> None:
         self._filled += 1
         self.failed += row.error is not None
         self._prompt_tokens += row.prompt_tokens
@@ -154,8 +161,7 @@ class _Tally:
 
     def progress(self) -> str:
         done = self.earlier + self._filled
-        # A long head comes before the first row, and should not look like a hang.
-        detail = self._speed or f", {self._engine.stats().computed_tokens:,} tokens computed"
+        detail = self._speed or f", {self._filler.before_first_row()}"
         return f"{gauge(done, self._total)} {done:,}/{self._total:,} rows{detail}"
 
     def summary(self) -> str:

@@ -19,6 +19,7 @@ from kvgrove.errors import InvalidRequest
 
 _NOTE_FORMAT = 1
 _START_OVER = "Name another output, or start again with --overwrite."
+_OTHER_ARITHMETIC = "Another --precision, or another kind of CPU, counts as another model. "
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,15 @@ class OutputFile:
                 f"{self.path} exists. Continue it with --resume, or replace it with --overwrite."
             )
 
+    def model_so_far(self) -> object:
+        """The fingerprint behind the records that this run continues, if it continues any."""
+        return (self._read_note() or {}).get("model") if self._continues() else None
+
+    def check_source(self, made_from: Mapping[str, str]) -> None:
+        """Refuse now what `open` would refuse only after replicas have started."""
+        if self._continues():
+            self._compare_note(made_from)
+
     @contextmanager
     def open(
         self, format: Format, records: Records, made_from: Mapping[str, str]
@@ -68,6 +78,9 @@ class OutputFile:
     def _note(self) -> Path:
         return self.path.with_name(self.path.name + ".resume")
 
+    def _continues(self) -> bool:
+        return self.resume and self.path.exists() and self.path.stat().st_size > 0
+
     def _lock(self, file: IO[bytes]) -> None:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -79,12 +92,16 @@ class OutputFile:
             print(json.dumps({"format": _NOTE_FORMAT, **made_from}), file=note, flush=True)
             os.fsync(note.fileno())
 
-    def _compare_note(self, made_from: Mapping[str, str]) -> None:
+    def _read_note(self) -> dict[str, object] | None:
         try:
             note = json.loads(self._note.read_bytes())
         except (FileNotFoundError, ValueError, RecursionError):
-            note = None
-        if not isinstance(note, dict) or note.get("format") != _NOTE_FORMAT:
+            return None
+        return note if isinstance(note, dict) and note.get("format") == _NOTE_FORMAT else None
+
+    def _compare_note(self, made_from: Mapping[str, str]) -> None:
+        note = self._read_note()
+        if note is None:
             raise InvalidRequest(
                 f"Cannot resume {self.path}: {self._note.name}, which says what it was made from, "
                 f"is missing or damaged. {_START_OVER}"
@@ -92,7 +109,7 @@ class OutputFile:
         if changed := [part for part in made_from if note.get(part) != made_from[part]]:
             raise InvalidRequest(
                 f"Cannot resume {self.path}: the {' and the '.join(changed)} changed since it "
-                f"was begun. {_START_OVER}"
+                f"was begun. {_OTHER_ARITHMETIC if 'model' in changed else ''}{_START_OVER}"
             )
 
     def _find_end(self, file: IO[bytes], format: Format, records: Records) -> tuple[int, int]:

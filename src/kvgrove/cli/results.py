@@ -16,6 +16,9 @@ from kvgrove.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from kvgrove import Row
+    from kvgrove.cluster.fill_replica import SentRow
+
+    Outcome = Row | SentRow
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-][0-9.,]*[0-9](?:[eE][+-]?[0-9]+|%)?")
@@ -27,7 +30,7 @@ class AddedColumn:
     slot: Slot
     shows: Literal["value", "prob", "expected"]
 
-    def cell(self, row: "Row") -> Any:
+    def cell(self, row: "Outcome") -> Any:
         if row.error is not None:
             return None
         if self.shows == "value":

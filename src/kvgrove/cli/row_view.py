@@ -1,7 +1,7 @@
 """Filled rows for a person at a terminal: aligned columns, printed as the rows arrive."""
 
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -12,7 +12,7 @@ from kvgrove.api.template import Choice, Slot, Template
 from kvgrove.cli.records import Record, Records
 
 if TYPE_CHECKING:
-    from kvgrove import Row
+    from kvgrove.cli.results import Outcome
 
 _GAP = 2
 _NARROWEST = 8
@@ -22,9 +22,9 @@ _TEXT_WIDTH = 48
 class RowView:
     """Shows the values that the template used, cut to one line, and every slot in full."""
 
-    def __init__(self, template: Template, records: Records) -> None:
+    def __init__(self, template: Template, records: Records, terminal: TextIO) -> None:
         fields, slots = [column.name for column in template.columns()], template.slots()
-        self._console = Console(highlight=False)
+        self._console = Console(file=terminal, highlight=False)
         self._fields, self._slots = fields, slots
         self._shown = 0
         sample = [record.values for record in islice(records, 100)]
@@ -37,7 +37,7 @@ class RowView:
         self._number_width = len(str(records.count))
         self._shrink({slot.name for slot in slots if isinstance(slot, Choice)})
 
-    def show(self, record: Record, row: "Row") -> None:
+    def show(self, record: Record, row: "Outcome") -> None:
         columns = [
             Column(Text(name), width=width, overflow="fold") for name, width in self._widths.items()
         ]
@@ -83,7 +83,7 @@ def _label_width(slot: Choice) -> int:
     return max(cell_len(str(option)) for option in slot.options)
 
 
-def _slot_cell(slot: Slot, row: "Row") -> Text:
+def _slot_cell(slot: Slot, row: "Outcome") -> Text:
     if row.error is not None:
         return Text("-", "red")
     cell = Text.assemble((_printable(str(row.values[slot.name])), "green"))

@@ -1,0 +1,138 @@
+"""`kvgrove fill --replicas`: shards of rows through a pool of engines on Ray Data, in order."""
+
+import logging
+import math
+import pickle
+import warnings
+from collections.abc import Generator, Hashable, Iterable, Iterator
+from typing import Any
+
+import pyarrow
+import ray
+import ray.data
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from kvgrove.api.scores import LowMassWarning
+from kvgrove.api.template import parse_template
+from kvgrove.cluster.fill_replica import Filled, Ledger, Order, Replica, SentRow, Shard, Values
+from kvgrove.cluster.fill_shards import cut_rounds
+
+
+class Pool:
+    """Replicas in the Ray that this process is connected to."""
+
+    def __init__(self, order: Order, replicas: int, is_private: bool) -> None:
+        _configure()
+        self._order = order
+        self._replicas = replicas
+        self._needs: dict[str, Any] = {"num_cpus": order.threads}
+        if not is_private:
+            if str(order.keywords.get("device")).startswith("cuda"):
+                self._needs["num_gpus"] = 1
+            self._warn_if_crowded()
+
+    def fill(self, records: Iterable[Values], count: int) -> Generator[SentRow, None, None]:
+        """Fill `count` records. Close this before Ray ends."""
+        warner = _Warner(self._order)
+        try:
+            # By reference, since Ray Data logs its arguments and a keyword may hold a password.
+            arguments = ray.put(self._order), _start_ledger()
+            for shards in cut_rounds(records, count, self._replicas):
+                for filled in self._fill_round(shards, arguments):
+                    warner.warn(filled.warnings)
+                    if filled.failure:
+                        raise filled.failure
+                    yield from filled.rows
+        except RayError as error:
+            raise OSError(f"Ray could not go on: {str(error).strip()}") from error
+
+    def _fill_round(self, shards: list[Shard], arguments: tuple[Any, ...]) -> Iterator[Filled]:
+        dataset = ray.data.from_blocks([_pack(shard) for shard in shards]).map_batches(
+            _Worker,
+            fn_constructor_args=arguments,
+            compute=ray.data.ActorPoolStrategy(size=min(self._replicas, len(shards))),
+            batch_size=1,
+            batch_format="pyarrow",
+            **self._needs,
+        )
+        shards.clear()  # Ray has them now.
+        blocks = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+        return map(_unpack, blocks)
+
+    def _warn_if_crowded(self) -> None:
+        """It is no error, since a cluster may grow."""
+        cpus, gpus = self._needs["num_cpus"], self._needs.get("num_gpus")
+        machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        room = sum(
+            int(min(has.get("CPU", 0) // cpus, has.get("GPU", 0) if gpus else math.inf))
+            for has in machines
+        )
+        if room < self._replicas:
+            warnings.warn(
+                f"The cluster has room for {room} of the {self._replicas} replicas, and the rest "
+                "will wait. Add machines, or lower --replicas or --threads.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def _start_ledger() -> Any:
+    """On the driver's machine, without which the run ends anyway."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, scheduling_strategy=here)
+    return actor(Ledger).remote()
+
+
+class _Worker:
+    def __init__(self, order: "ray.ObjectRef[Order]", ledger: Any) -> None:
+        def add_to_ledger(work: Hashable, change: int) -> int:
+            return int(ray.get(ledger.add.remote(work, change)))
+
+        self._replica = Replica(ray.get(order), add_to_ledger)
+
+    def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
+        return _pack(self._replica.fill(_unpack(block)))
+
+    def __del__(self) -> None:
+        self._replica.close()
+
+
+class _Warner:
+    """Shows once what every replica warns of."""
+
+    def __init__(self, order: Order) -> None:
+        self._places = [slot.place for slot in parse_template(order.template).slots()]
+        self._shown: set[str] = set()
+
+    def warn(self, messages: Iterable[Warning]) -> None:
+        for message in messages:
+            topic = str(message)
+            if isinstance(message, LowMassWarning):  # Its numbers differ from row to row.
+                topic = next((p for p in self._places if topic.startswith(f"{p}:")), topic)
+            if topic not in self._shown:
+                self._shown.add(topic)
+                warnings.warn(message, stacklevel=2)
+
+
+def _configure() -> None:
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.execution_no_progress_timeout_s = -1  # Long rows on a large model may take hours.
+    context.max_consecutive_actor_init_deaths = 3
+    context.enable_progress_bars = False
+    context.issue_detectors_config.detectors = []
+    logger = logging.getLogger("ray.data")
+    for handler in logger.handlers:
+        if isinstance(handler, logging.StreamHandler):  # Its log files stay.
+            handler.setLevel(logging.CRITICAL)
+
+
+def _pack(content: Shard | Filled) -> pyarrow.Table:
+    """One opaque cell. Arrow's own types would refuse some text, and change some numbers."""
+    return pyarrow.table({"pickled": [pickle.dumps(content)]})
+
+
+def _unpack(block: pyarrow.Table) -> Any:
+    (cell,) = block["pickled"].to_pylist()
+    return pickle.loads(cell)
