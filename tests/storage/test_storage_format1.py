@@ -1,9 +1,11 @@
 """Files of format version 1 must open in every later release. Never write `format1/` again.
 
 It was made with `precision="portable"` from the default tiny model, by
-`engine.context(IDS, scope="alice").save(...)` with a `cache_dir`.
+`engine.context(IDS, scope="alice").save(...)` with a `cache_dir`. `shared-store.json` lists
+what the same call leaves in a server: the file that equals each string, and each set's members.
 """
 
+import json
 import shutil
 import struct
 import warnings
@@ -15,11 +17,13 @@ import pytest
 from blake3 import blake3
 
 from kvgrove.storage import upkeep
+from kvgrove.storage.address import read_address
 from kvgrove.storage.blocks import chain_of
 from kvgrove.storage.disk import DiskTier
 from kvgrove.storage.state_file import open_state
 from kvgrove.storage.store import Store
 from tests.support.checks import assert_same_bits
+from tests.support.valkey_server import needs_valkey
 
 SAMPLES = Path(__file__).parent / "format1"
 IDS = list(range(100, 140))
@@ -74,6 +78,25 @@ def test_the_folder_and_its_index_open_under_their_own_fingerprint(cache, sample
     assert fingerprint.arithmetic == ARITHMETIC
     assert np.array_equal(np.concatenate([s.reshape(2, 2, 2, -1, 16) for s in states], 3), kv)
     assert [(held.model, held.tokens) for held in upkeep.list_models(cache)] == [("tiny", 40)]
+
+
+@pytest.mark.store
+@needs_valkey
+def test_the_shared_store_opens_under_its_own_fingerprint(server, sample):
+    from kvgrove.storage.valkey_tier import ValkeyTier
+
+    keys = json.loads((SAMPLES / "shared-store.json").read_text())
+    for name, file in keys["strings"].items():
+        server.call("SET", name, (SAMPLES / file).read_bytes())
+    for name, (member,) in keys["sorted sets"].items():
+        server.call("ZADD", name, 0, bytes.fromhex(member))
+    fingerprint, kv = sample
+
+    with closing(Store(ValkeyTier(read_address(server.url)), "the sample", 256)) as store:
+        found = store.match(chain_of(fingerprint.digest, "alice", IDS[:35])).result()
+        states = [np.frombuffer(state, np.uint16) for state in store.get(found).result()]
+
+    assert np.array_equal(np.concatenate([s.reshape(2, 2, 2, -1, 16) for s in states], 3), kv)
 
 
 def test_the_blocks_are_what_the_specification_says(sample):
