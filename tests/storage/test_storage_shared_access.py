@@ -63,9 +63,9 @@ def test_a_user_needs_only_our_keys_and_no_dangerous_command(works, refusal, ser
     [
         (["--requirepass", "other"], ":sesame@", 0, "password is wrong or missing"),
         (["--requirepass", "other"], "", 0, "password is wrong or missing"),
-        ([], ":sesame@", 0, "without any password configured"),
-        (["--rename-command", "AUTH", ""], ":sesame@", 0, "unknown command"),
-        (["--requirepass", "sesame"], ":sesame@", 99, "out of range"),
+        ([], ":sesame@", 0, "takes no password"),
+        (["--rename-command", "AUTH", ""], ":sesame@", 0, "does not know the command"),
+        (["--requirepass", "sesame"], ":sesame@", 99, "no such database"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(

@@ -37,12 +37,6 @@ class Address:
     timeout: float
     settings: Mapping[str, object] = field(repr=False)  # As the client library names them.
 
-    def without_password(self, text: str) -> str:
-        """A server that knows no AUTH repeats the command's arguments in its answer."""
-        text = text.partition(", with args")[0]
-        password = self.settings.get("password")
-        return text.replace(password, "***") if isinstance(password, str) else text
-
 
 class _Flaw(Exception):
     pass

@@ -21,6 +21,13 @@ _CLASSES = {
     "tls": valkey.SSLConnection,
     "unix": valkey.UnixDomainSocketConnection,
 }
+_REFUSALS = {
+    "without any password": "it takes no password",
+    "unknown command": "it does not know the command to log in or to choose a database",
+    "DB index": "it has no such database",
+    "cluster mode": "it is in cluster mode",
+    "protected mode": "it is in protected mode, and needs a password set to serve other machines",
+}
 
 
 class Misconfigured(ConnectionError):
@@ -117,20 +124,19 @@ class _Line:
         except exceptions.OutOfMemoryError:
             return OSError("it is full, and its maxmemory-policy evicts nothing")
         except exceptions.ResponseError as error:
-            return OSError(self._describe(error))
+            return OSError(str(error).rstrip(". "))
 
     def _translate(self, error: Exception) -> OSError:
-        """A new error, since the frames in the library's traceback hold the password."""
-        text = self._describe(error)
+        """A new error, since the frames in the library's traceback hold the password.
+
+        No answer to a login is quoted: some servers repeat the command in it.
+        """
+        text = str(error).rstrip(". ")
         if isinstance(error, exceptions.TimeoutError):
             return TimeoutError(f"no answer within {self._address.timeout:.2g} s")
-        if isinstance(error, exceptions.AuthenticationError):
-            return Misconfigured(f"the user or the password is wrong or missing: {text}")
+        if isinstance(error, exceptions.AuthenticationError | exceptions.ResponseError):
+            reasons = (reason for words, reason in _REFUSALS.items() if words in text)
+            return Misconfigured(next(reasons, "the user or the password is wrong or missing"))
         if isinstance(error, exceptions.InvalidResponse):
             return Misconfigured("it does not answer as Valkey or Redis does")
-        if isinstance(error, exceptions.ResponseError) or "CERTIFICATE_VERIFY_FAILED" in text:
-            return Misconfigured(text)
-        return ConnectionError(text)
-
-    def _describe(self, error: Exception) -> str:
-        return self._address.without_password(str(error)).rstrip(". ")
+        return Misconfigured(text) if "CERTIFICATE_VERIFY_FAILED" in text else ConnectionError(text)

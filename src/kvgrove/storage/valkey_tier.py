@@ -124,7 +124,8 @@ def check_server(address: Address) -> None:
             f"The server at {address.place} is in cluster mode, which cache_url does not support. "
             "Give a single server."
         )
-    if not isinstance(reply, Misconfigured) and "permission" not in str(reply):
+    is_barred = "permission" in str(reply) or str(reply).startswith("DENIED")
+    if not isinstance(reply, Misconfigured) and not is_barred:
         raise reply
     raise InvalidRequest(
         f"The shared store at {address.place} cannot be used ({reply}). Check the user, password, "
