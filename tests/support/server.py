@@ -69,8 +69,13 @@ class Served:
 def serving(engine, *, keys=(), allow_remote=False, **limits):
     settings = Settings("127.0.0.1", tuple(keys), allow_remote, (MODEL,), Limits(**limits))
     service = Service(engine, settings)
-    server = build_server(service)
-    with listen(settings.host, 0) as listener:
+    with listening(service, build_server(service)) as served:
+        yield served
+
+
+@contextlib.contextmanager
+def listening(service, server):
+    with listen(service.settings.host, 0) as listener:
         # Connections inherit this, so a reader that stalls fills its buffers soon.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
         url = url_of(listener)

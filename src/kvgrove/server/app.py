@@ -1,6 +1,9 @@
 """Put the routes, the error handlers and the guard together."""
 
-from fastapi import FastAPI, Request
+from collections.abc import Iterable
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -8,28 +11,32 @@ from starlette.responses import Response
 
 import kvgrove
 from kvgrove.server import about, cache, chat, completions, page, responses, scoring
+from kvgrove.server.admission import Admission
 from kvgrove.server.guard import Guard
-from kvgrove.server.service import Service
 from kvgrove.server.validation import refusal_of_fields
 from kvgrove.server.wire import Refusal
 
+ROUTERS = [module.router for module in (completions, chat, responses, scoring, cache, about, page)]
 _ERRORS = {"description": 'A refusal: {"error": {"message", "type", "param", "code"}}.'}
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(
+    service: Admission, routers: Iterable[APIRouter] = ROUTERS, lifespan: Any = None
+) -> FastAPI:
     app = FastAPI(
         title="kvgrove",
         version=kvgrove.__version__,
         docs_url=None,  # Both pages would load their scripts from the network.
         redoc_url=None,
         redirect_slashes=False,
+        lifespan=lifespan,
         responses={"4XX": _ERRORS},
         exception_handlers={HTTPException: _no_such_route, RequestValidationError: _bad_fields},
     )
     app.state.service = service
-    for module in (completions, chat, responses, scoring, cache, about, page):
-        app.include_router(module.router)
-    app.add_middleware(Guard, service=service)
+    for router in routers:
+        app.include_router(router)
+    app.add_middleware(Guard, admission=service)
     if service.settings.api_keys:
         # A browser never adds the key by itself, so other sites' pages gain nothing from this.
         app.add_middleware(

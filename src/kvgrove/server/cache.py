@@ -8,6 +8,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from kvgrove.api.explain import Explanation
+from kvgrove.server.admission import CurrentVisit
 from kvgrove.server.prompts import Prompted
 from kvgrove.server.service import CurrentCall
 from kvgrove.server.settings import MAX_PIN_SECONDS
@@ -47,8 +48,8 @@ async def create_pin(request: PinRequest, call: CurrentCall) -> Response:
 
 
 @router.delete("/v1/cache/pins/{pin_id}")
-async def delete_pin(pin_id: str, call: CurrentCall) -> Response:
-    await call.tenant.pins.end(pin_id)
+async def delete_pin(pin_id: str, visit: CurrentVisit) -> Response:
+    await visit.tenant.pins.end(pin_id)
     return json_response({"id": pin_id, "deleted": True})
 
 

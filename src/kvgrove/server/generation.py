@@ -109,7 +109,7 @@ class Generation:
         is_first = True
         async for event in job._aevents():
             if is_first and event.tokens:
-                is_first = False
+                is_first, self._call.has_tokens = False, True
                 waited = time.perf_counter() - self._call.began
                 self._call.service.metrics.first_token.observe(waited)
             if self._live:

@@ -17,7 +17,7 @@ router = APIRouter(include_in_schema=False)
 
 _MOST_BRANCHES = 200
 _TOKENS_AT_EACH_END = 150
-_HEADERS = {
+HEADERS = {
     # The script writes prompts as text only. If it ever slipped, no markup could run or load.
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
@@ -52,7 +52,7 @@ async def state(call: CurrentCall) -> Response:
         "cached_tokens": tenant.cached_tokens,
         "queued": service.queued,
     }
-    return json_response(known | await call.run(lambda: _cache_state(call)), headers=_HEADERS)
+    return json_response(known | await call.run(lambda: _cache_state(call)), headers=HEADERS)
 
 
 @router.post("/page/match")
@@ -66,7 +66,7 @@ async def match(request: Prompted, call: CurrentCall) -> Response:
             "new_text": _excerpt(tokenizer, context.tokens[cut:]),
         }
 
-    return json_response(await call.run(split_at_the_match), headers=_HEADERS)
+    return json_response(await call.run(split_at_the_match), headers=HEADERS)
 
 
 def _cache_state(call: Call) -> Json:
@@ -103,4 +103,4 @@ def _excerpt(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
 
 def _static(name: str, media_type: str) -> Response:
     content = (files("kvgrove.server") / "static" / name).read_bytes()
-    return Response(content, headers=_HEADERS, media_type=media_type)
+    return Response(content, headers=HEADERS, media_type=media_type)

@@ -14,6 +14,7 @@ from starlette.responses import Response
 
 from kvgrove.api.job import Event
 from kvgrove.api.reply import Reply
+from kvgrove.server.admission import CurrentVisit
 from kvgrove.server.fields import (
     Fields,
     Generating,
@@ -112,15 +113,17 @@ async def create_response(request: ResponseRequest, call: CurrentCall) -> Respon
 
 
 @router.get("/v1/responses/{response_id}")
-async def retrieve_response(response_id: str, call: CurrentCall, stream: bool = False) -> Response:
+async def retrieve_response(
+    response_id: str, visit: CurrentVisit, stream: bool = False
+) -> Response:
     if stream:
         raise unsupported("stream", "a stored response is sent whole.")
-    return json_response(call.tenant.responses.get(response_id).body)
+    return json_response(visit.tenant.responses.get(response_id).body)
 
 
 @router.delete("/v1/responses/{response_id}")
-async def delete_response(response_id: str, call: CurrentCall) -> Response:
-    call.tenant.responses.delete(response_id)
+async def delete_response(response_id: str, visit: CurrentVisit) -> Response:
+    visit.tenant.responses.delete(response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 

@@ -6,10 +6,12 @@ import warnings
 from collections.abc import Callable
 
 import uvicorn
+from fastapi import FastAPI
 
 from kvgrove.api.engine import Engine
 from kvgrove.errors import InvalidRequest
 from kvgrove.server.access import check_settings
+from kvgrove.server.admission import Admission
 from kvgrove.server.app import create_app
 from kvgrove.server.service import Service
 from kvgrove.server.settings import Settings
@@ -20,23 +22,32 @@ def serve(
 ) -> None:
     """Serve until SIGTERM or SIGINT. Then finish the running requests and flush the disk tier."""
     check_settings(settings)
-    # A template's warnings quote the prompt, and prompts stay out of the log.
-    warnings.filterwarnings("ignore", module=r"kvgrove\.server\.scoring")
+    keep_prompts_out_of_the_log()
     # The port is taken first, so that a busy one is reported before a model is downloaded.
     with listen(settings.host, port) as listener, load() as engine:
         service = Service(engine, settings)
-        server = build_server(service)
-        # uvicorn raises the signal again once it has drained. By default that would kill the
-        # process before the engine is closed.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, server.handle_exit)
-        announce(f"Serving {service.name} at {url_of(listener)}")
-        server.run([listener])
+        serve_until_stopped(build_server(service), listener, service.name, announce)
 
 
-def build_server(service: Service) -> uvicorn.Server:
+def keep_prompts_out_of_the_log() -> None:
+    """A template's warnings quote the prompt."""
+    warnings.filterwarnings("ignore", module=r"kvgrove\.server\.scoring")
+
+
+def serve_until_stopped(
+    server: uvicorn.Server, listener: socket.socket, name: str, announce: Callable[[str], None]
+) -> None:
+    # uvicorn raises the signal again once it has drained. By default that would kill the
+    # process before the engine is closed.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, server.handle_exit)
+    announce(f"Serving {name} at {url_of(listener)}")
+    server.run([listener])
+
+
+def build_server(service: Admission, app: FastAPI | None = None) -> uvicorn.Server:
     config = uvicorn.Config(
-        create_app(service),
+        app or create_app(service),
         log_level="warning",
         access_log=False,
         ws="none",

@@ -13,12 +13,17 @@ from kvgrove.api.template import Choice, parse_template
 from kvgrove.server.fields import ForModel, Items, Messages, Prompts, split_prompts
 from kvgrove.server.prompts import Prompted
 from kvgrove.server.service import CurrentCall
-from kvgrove.server.settings import MAX_FIELDS, MAX_OPTIONS, MAX_RECORDS, MAX_SCORED, Limits
+from kvgrove.server.settings import (
+    FILL_BATCH,
+    MAX_FIELDS,
+    MAX_OPTIONS,
+    MAX_RECORDS,
+    MAX_SCORED,
+    Limits,
+)
 from kvgrove.server.wire import Json, Refusal, finite, json_response
 
 router = APIRouter()
-
-_FILL_BATCH = 64  # The most records that the library has in flight.
 
 # A mean of larger numbers would not be a finite float.
 Number = Annotated[int, Field(gt=-(2**63), lt=2**63)] | Annotated[float, Field(gt=-1e30, lt=1e30)]
@@ -60,7 +65,7 @@ async def fill(request: FillRequest, call: CurrentCall) -> Response:
     given = request.template
     template = given if isinstance(given, str) else [message.for_template() for message in given]
 
-    batch = min(len(request.records), _FILL_BATCH)
+    batch = min(len(request.records), FILL_BATCH)
 
     def fill_rows() -> list[Json]:
         _check_growth(template, request.records, batch, call.service.limits)

@@ -10,6 +10,7 @@ MAX_SCORED = 16_384  # Options, over all prompts of a batch.
 MAX_RECORDS = 1024
 MAX_FIELDS = 256
 MAX_PIN_SECONDS = 86_400
+FILL_BATCH = 64  # The most records that the library has in flight.
 
 
 @dataclass(frozen=True)
