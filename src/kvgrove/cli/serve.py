@@ -1,11 +1,13 @@
 """`kvgrove serve`."""
 
+from functools import partial
 from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from kvgrove.cli.options import EngineFlags, engine_flags
+from kvgrove.cli.replica_flags import RayAddressFlag, ReplicasFlag, choose_replicas
 from kvgrove.errors import InvalidRequest
 
 
@@ -31,8 +33,11 @@ def serve(
         list[str] | None,
         typer.Option(metavar="NAME", help="Also answer to this model name. Repeat it for more."),
     ] = None,
+    replicas: ReplicasFlag = None,
+    ray_address: RayAddressFlag = None,
 ) -> None:
     """Serve OpenAI's API, with a live view of the cache at /."""
+    several = choose_replicas(replicas, ray_address)
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise InvalidRequest(
             "The server needs the 'server' extra. In kvgrove's folder, run: pip install '.[server]'"
@@ -41,4 +46,11 @@ def serve(
     from kvgrove.server.settings import Settings
 
     settings = Settings(host, tuple(api_key or ()), allow_remote, tuple(alias or ()))
-    run.serve(flags.load, settings, port, lambda line: typer.echo(line, err=True))
+    announce = partial(typer.echo, err=True)
+    if several is None:
+        run.serve(flags.load, settings, port, announce)
+    else:
+        from kvgrove.cluster.serving import Plan, serve_replicas
+
+        plan = Plan(flags.model, flags.keywords, several.count, several.ray_address)
+        serve_replicas(plan, settings, port, announce)

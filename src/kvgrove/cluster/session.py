@@ -29,6 +29,10 @@ _PRIVATE = {
     "RAY_AUTH_MODE": "token",  # Or any user of this machine could run code through Ray's ports.
     "RAY_REDIS_ADDRESS": None,
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # Workers see the GPUs that this process sees.
+    # Ray would post each event, with its token, to whatever listens on the dashboard's port.
+    "RAY_event_log_reporter_enabled": "0",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "1000000000",
+    "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve warns of its own use of Ray.
     "RAY_enable_metrics_collection": "0",
     # Workers that start ahead of time lack the user's HOME, so none would be used.
     "RAY_enable_worker_prestart": "0",

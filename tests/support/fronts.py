@@ -1,0 +1,58 @@
+"""The front of a service with its replicas in this process: all of it but Ray."""
+
+import asyncio
+import contextlib
+import pickle
+
+from kvgrove.cluster.fleet import ReplicaLost
+from kvgrove.cluster.front import Front
+from kvgrove.cluster.replica import Replica
+from kvgrove.server.run import build_server
+from kvgrove.server.settings import Limits, Settings
+from tests.support.server import MODEL, listening
+
+
+class LocalTransport:
+    """To take a replica out of `replicas` is to kill it."""
+
+    def __init__(self, limits):
+        self.replicas, self.questions, self._limits = {}, [], limits
+
+    def add(self, name, engine):
+        self.replicas[name] = Replica(engine, (MODEL,), self._limits, name)
+
+    async def describe(self):
+        return [replica.facts for replica in list(self.replicas.values())]
+
+    async def ask(self, replica_id, question):
+        self.questions.append((replica_id, question))
+        if replica_id not in self.replicas:
+            raise ReplicaLost
+        batches = self.replicas[replica_id].answer(pickle.loads(pickle.dumps(question)))
+        while True:
+            waiting = asyncio.ensure_future(anext(batches, None))
+            try:
+                while not waiting.done() and replica_id in self.replicas:
+                    await asyncio.wait([waiting], timeout=0.01)
+                if replica_id not in self.replicas:
+                    raise ReplicaLost
+                if waiting.result() is None:
+                    return
+                yield pickle.loads(pickle.dumps(waiting.result()))
+            except BaseException:
+                waiting.cancel()
+                await asyncio.wait([waiting])
+                await batches.aclose()
+                raise
+
+
+@contextlib.contextmanager
+def fronting(engines, *, keys=(), **limits):
+    """Yields the server and its transport. The replicas are called "0", "1" and so on."""
+    settings = Settings("127.0.0.1", tuple(keys), False, (MODEL,), Limits(**limits))
+    transport = LocalTransport(settings.limits)
+    for number, engine in enumerate(engines):
+        transport.add(str(number), engine)
+    front = Front(transport, settings)
+    with listening(front, build_server(front, front.create_app())) as served:
+        yield served, transport
