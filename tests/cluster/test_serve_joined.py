@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -103,7 +104,8 @@ def test_the_example_config_file_serves(ray, tiny_folder, tmp_path):
 
         def is_up():
             assert command.process.poll() is None, command.output
-            with contextlib.suppress(httpx.TransportError):
+            time.sleep(0.2)
+            with contextlib.suppress(httpx.ConnectError):
                 return (
                     served.http.get("/health").is_success and len(gauge("memory_used_bytes")) == 2
                 )
@@ -112,7 +114,7 @@ def test_the_example_config_file_serves(ray, tiny_folder, tmp_path):
             return metric(served, name, "key")
 
         command.wait_for("Submitted")
-        wait_until(is_up, 180)
+        wait_until(is_up, 120)
         refusal(served.send("/v1/completions", prompt="a"), 401)
         assert "<html" in served.http.get("/").text
         chat = {"model": "", "messages": user("a"), "temperature": 0, "max_tokens": 8}

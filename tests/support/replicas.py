@@ -84,7 +84,7 @@ def own_ray(folder, cpus, prefix=()):
 
 @contextlib.contextmanager
 def client_of(url):
-    with httpx.Client(base_url=url, timeout=240, trust_env=False, verify=False) as http:
+    with httpx.Client(base_url=url, timeout=120, trust_env=False, verify=False) as http:
         yield Served(None, url, http)
 
 

@@ -10,7 +10,6 @@ from kvgrove.cluster.shares import threads_of_each
 from kvgrove.config import flag, refuse, whole_number
 from kvgrove.errors import InvalidRequest
 from kvgrove.server.settings import Limits, Settings
-from kvgrove.storage.address import SecretUrl
 
 __all__ = ["build"]
 
@@ -31,8 +30,11 @@ def build(arguments: Mapping[str, Any]) -> Any:
         raise refuse("model", model, "a hub name, or a folder or GGUF file that every node has")
     if not isinstance(aliases, list) or not all(isinstance(alias, str) for alias in aliases):
         raise refuse("aliases", aliases, "a list of names")
-    if isinstance(keywords.get("cache_url"), str):
-        keywords["cache_url"] = SecretUrl(keywords["cache_url"])
+    if "@" in str(keywords.get("cache_url")):
+        raise InvalidRequest(
+            "Ray logs an application's arguments, so 'cache_url' may hold no password. "
+            "Put the URL in the environment variable KVGROVE_CACHE_URL, and change the password."
+        )
     replicas = whole_number("replicas", arguments.get("replicas", 1), 1)
     settings = Settings(
         allow_remote=flag("allow_remote", arguments.get("allow_remote", False)),

@@ -64,7 +64,10 @@ class Fleet:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        """Outside the request's context, by which Serve would cancel what the task asks."""
+        """Ask replicas only from such a task, which is outside the request's context.
+
+        Inside it, Serve gives all questions one id, confuses them, and cancels them together.
+        """
         task = contextvars.Context().run(asyncio.create_task, work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -123,7 +126,7 @@ class Fleet:
             return body_of([part async for part in self.ask(member, question)])
 
         members = self.living
-        asked = (asyncio.wait_for(body(member), seconds) for member in members)
+        asked = (asyncio.wait_for(self.spawn(body(member)), seconds) for member in members)
         answers = zip(members, await asyncio.gather(*asked, return_exceptions=True), strict=True)
         return {member.facts.id: answer for member, answer in answers if isinstance(answer, bytes)}
 

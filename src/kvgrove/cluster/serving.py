@@ -1,6 +1,7 @@
 """`kvgrove serve --replicas`: the engines on Ray Serve, and the front in this process."""
 
 import contextlib
+import io
 import logging
 import os
 import re
@@ -35,7 +36,7 @@ def serve_replicas(
     """Serve until SIGTERM or SIGINT. Then finish the running requests and stop the replicas."""
     check_settings(settings)
     threads = threads_of_each(plan.keywords, plan.replicas, one_machine=plan.ray_address is None)
-    with listen(settings.host, port) as listener:
+    with listen(settings.host, port) as listener, contextlib.ExitStack() as stopping:
         if plan.ray_address is None:
             # A mistake shows before Ray starts, and the model is downloaded only once.
             load_replica(plan.model, plan.keywords, threads).close()
@@ -49,6 +50,8 @@ def serve_replicas(
             server = build_server(front, front.create_app())
             name = f"{plan.replicas} replica{'s' * (plan.replicas > 1)} of {plan.model}"
             serve_until_stopped(server, listener, name, announce)
+            # There Ray reports the end of Serve's controller as a failure.
+            stopping.enter_context(contextlib.redirect_stdout(io.StringIO()))
 
 
 @contextlib.contextmanager

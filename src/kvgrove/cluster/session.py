@@ -33,6 +33,7 @@ _PRIVATE = {
     "RAY_event_log_reporter_enabled": "0",
     "SCAN_EVENT_DIR_INTERVAL_SECONDS": "1000000000",
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve warns of its own use of Ray.
+    "RAY_worker_niceness": "0",  # Ray's 15 lets every other process starve the engines.
     "RAY_enable_metrics_collection": "0",
     # Workers that start ahead of time lack the user's HOME, so none would be used.
     "RAY_enable_worker_prestart": "0",
