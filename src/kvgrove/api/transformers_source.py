@@ -2,7 +2,9 @@
 
 import json
 import os
+import weakref
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +19,7 @@ from kvgrove.api.source import (
 )
 from kvgrove.backends.transformers import loading
 from kvgrove.backends.transformers.backend import TransformersBackend
+from kvgrove.backends.transformers.device import free_memory, read_device, return_memory
 from kvgrove.backends.transformers.lora import add_adapter
 from kvgrove.backends.transformers.plug import Plugged
 from kvgrove.backends.transformers.rope import read_positions, set_rope
@@ -39,11 +42,13 @@ class TransformersSource:
     exact = False
 
     def __init__(self, model: object, request: Request) -> None:
-        device = None if request.device is None else loading.read_device(request.device)
+        device = None if request.device is None else read_device(request.device)
         self._request = request
+        self._held: list[Any] = []
+        weakref.finalize(self, _let_go, self._held).atexit = False
         self._borrowed = not isinstance(model, str | os.PathLike)
         if isinstance(model, str | os.PathLike):
-            configs = self._load(model, device or loading.read_device("cpu"))
+            configs = self._load(model, device or read_device("cpu"))
         else:
             configs = self._borrow(loading.borrow_model(model, device))
         self._kv, self.vocab_size = try_model(self._model)
@@ -54,9 +59,15 @@ class TransformersSource:
         check_context(request.context_size, most, identity["rope"])
         self.context_bytes = self._kv.bytes_per_token * ((request.context_size or most) + 64)
 
+    @property
+    def _model(self) -> Any:
+        return self._held[0]
+
     def free_and_total_memory(self) -> tuple[int, int]:
-        own = loading.free_memory(self._model.device)
-        return own or (machine.free_memory(), machine.total_memory())
+        """A device cannot swap. So state may take only what is free, less room for the steps."""
+        if (free := free_memory(self._model.device)) is None:
+            return machine.free_memory(), machine.total_memory()
+        return free, free * 3 // 4
 
     def open(self, recipe: Recipe, memory: int) -> Opened:
         most, identity = self._describe(recipe.rope_scaling)
@@ -75,7 +86,7 @@ class TransformersSource:
         )
 
     def check_weights(self) -> None:
-        if self._borrowed and loading.weights_digest(self._model) != self._weights:
+        if self._borrowed and self._hash_model() != self._weights:
             raise StateError(
                 "The model's weights have changed since kvgrove.load, so saved state would not "
                 "match them. Load the engine again."
@@ -85,17 +96,17 @@ class TransformersSource:
         with open_checkpoint(name, loading.read_config) as checkpoint:
             self.tokenizer = self._request.tokenizer or Tokenizer.from_folder(checkpoint.folder)
             config = loading.read_config(checkpoint.config)
-            self._model = loading.load_model(
-                checkpoint.folder, config, device, self._request.portable
-            )
+            portable = self._request.portable
+            self._held.append(loading.load_model(checkpoint.folder, config, device, portable))
             self._fields = checkpoint.config
             self._names: Collection[str] = frozenset(checkpoint.names)
             plan = self._plan(None)
             if plan is not None and plan.tensor_names.issubset(self._names):
-                names = sorted(plan.tensor_names)
-                self._weights = digest(*(checkpoint.tensor(each).digest() for each in names))
+                tensors = [checkpoint.tensor(each) for each in sorted(plan.tensor_names)]
+                with ThreadPoolExecutor(min(self._request.threads, loading.MOST_HASHERS)) as pool:
+                    self._weights = digest(*pool.map(lambda tensor: tensor.digest(), tensors))
             else:
-                self._weights = loading.weights_digest(self._model)
+                self._weights = self._hash_model()
             text_config = checkpoint.config.get("text_config") or {}
             return [checkpoint.generation_config, checkpoint.config, text_config]
 
@@ -105,11 +116,14 @@ class TransformersSource:
                 "A loaded model needs its tokenizer: kvgrove.load(model, tokenizer=tokenizer)."
             )
         self.tokenizer = self._request.tokenizer
-        self._model = make_twin(model)
+        self._held.append(make_twin(model))
         self._fields, self._names = model.config.to_dict(), frozenset(model.state_dict())
-        self._weights = loading.weights_digest(self._model)
+        self._weights = self._hash_model()
         configs = getattr(model, "generation_config", None), model.config.get_text_config()
         return [config.to_dict() for config in configs if config is not None]
+
+    def _hash_model(self) -> str:
+        return loading.weights_digest(self._model, self._request.threads)
 
     def _plan(self, rope_scaling: Mapping[str, Any] | None) -> Model | None:
         """The native backend's view, if it has one: then saved contexts pass between the two."""
@@ -128,3 +142,11 @@ class TransformersSource:
         fields = {name: value for name, value in self._fields.items() if name not in _INCIDENTAL}
         text = json.dumps(fields, sort_keys=True, default=str)
         return most, {"config": digest(text), "rope": rope}
+
+
+def _let_go(held: list[Any]) -> None:
+    """The weights must be gone before their memory can be returned."""
+    if held:
+        device = held[0].device
+        held.clear()
+        return_memory(device)

@@ -5,7 +5,7 @@ import threading
 
 from kvgrove.batch import Logits, Span
 from kvgrove.cache.budget import Budget
-from kvgrove.errors import Error, ModelError
+from kvgrove.errors import CacheFull, Error, ModelError
 from kvgrove.runtime.work import Work
 from kvgrove.scheduling.scheduler import Plan, Scheduler
 
@@ -57,7 +57,9 @@ class Stepper:
         except Exception as cause:
             with self.lock:
                 for work, _ in plan.parts:
-                    self.end(work, step_failure(cause))
+                    # Each gets an error of its own, since a `CacheFull` is given the reply so far.
+                    full = isinstance(cause, CacheFull)
+                    self.end(work, CacheFull(*cause.args) if full else step_failure(cause))
             return
         totals, row = logits.log_total.tolist(), 0
         with self.lock:

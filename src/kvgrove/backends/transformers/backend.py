@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from kvgrove.backends.native.targets import choose_kernels
 from kvgrove.backends.transformers.attention import Step
+from kvgrove.backends.transformers.device import return_memory, running_on, to_host
 from kvgrove.backends.transformers.plug import Plugged
 from kvgrove.backends.transformers.pool import Pool
 from kvgrove.batch import KvShape, Logits, Span
@@ -31,12 +32,9 @@ class TransformersBackend:
     def run(self, spans: Sequence[Span]) -> Logits:
         if self._threads not in (None, torch.get_num_threads()):
             torch.set_num_threads(self._threads)
-        with torch.inference_mode():
-            logits = self.forward(spans)
-            top, best = logits.max(1)
-            log_total = (logits - top[:, None]).exp_().sum(1).log_()
-            values, top, log_total = (each.cpu().numpy() for each in (logits, top, log_total))
-            return Logits(values, best.tolist(), top, log_total)
+        with running_on(self._device):
+            values, best, top, log_total = to_host(*_with_totals(self.forward(spans)))
+        return Logits(values.numpy(), best.tolist(), top.numpy(), log_total.numpy())
 
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
         """The wanted logits, on the device. Call it in inference mode."""
@@ -47,15 +45,14 @@ class TransformersBackend:
         return logits.float().contiguous()
 
     def copy_page(self, source: int, target: int) -> None:
-        with torch.inference_mode():
-            self.pool.copy(source, target)
+        self.pool.copy(source, target)
 
     def read_slots(self, page: int, first: int, out: NDArray[np.uint16]) -> None:
-        with torch.inference_mode():
+        with running_on(self._device):
             self.pool.read(page, first, out)
 
     def write_slots(self, page: int, first: int, state: NDArray[np.uint16]) -> None:
-        with torch.inference_mode():
+        with running_on(self._device):
             self.pool.write(page, first, state)
 
     def release_pages(self, pages: Iterable[int]) -> None:
@@ -65,3 +62,9 @@ class TransformersBackend:
     def close(self) -> None:
         """Free the memory now: a closed engine may stay referenced for long."""
         del self.pool, self._model
+        return_memory(self._device)
+
+
+def _with_totals(logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    top, best = logits.max(1)
+    return logits, best, top, (logits - top[:, None]).exp_().sum(1).log_()

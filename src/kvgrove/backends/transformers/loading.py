@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,10 @@ from blake3 import blake3
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 from transformers import __version__ as transformers_version
 
+from kvgrove.backends.transformers.device import free_memory, return_memory
 from kvgrove.backends.transformers.plug import check_family
 from kvgrove.backends.transformers.twin import Module
 from kvgrove.checkpoint.fingerprint import digest
-from kvgrove.config import refuse
 from kvgrove.errors import InvalidRequest, ModelError
 
 _TYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -25,24 +26,8 @@ _IGNORED_FIELDS = (
     "experts_implementation",
 )
 _FULL_TYPE = torch.float32
-_HASHED_BYTES = 64 << 20  # Of a tensor on the host at once.
-
-
-def read_device(device: object) -> torch.device:
-    try:
-        if not isinstance(device, str | torch.device):
-            raise TypeError
-        parsed = torch.device(device)
-    except (TypeError, RuntimeError):
-        raise refuse("device", device, "a torch device, such as 'cpu' or 'cuda:0'") from None
-    try:
-        return torch.zeros(1, device=parsed).cpu().to(parsed).device  # Now with its index.
-    except Exception as error:  # Each kind of device has its own.
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise InvalidRequest(
-            f"torch {torch.__version__} cannot use the device {str(device)!r} here ({reason}). "
-            "Install a torch that was built for it, or use device='cpu'."
-        ) from error
+_HASHED_BYTES = 16 << 20  # Of a tensor on the host at once.
+MOST_HASHERS = 8
 
 
 def read_config(fields: Mapping[str, Any]) -> Any:
@@ -91,14 +76,14 @@ def load_model(folder: Path, config: Any, device: torch.device, portable: bool) 
         )
         wrong = sorted(name for name, *_ in report["mismatched_keys"])
         missing = sorted(report["missing_keys"])
-        _move(model, device)
     except Exception as error:
-        raise ModelError(f"transformers cannot load {folder} on {device}: {error}") from error
+        raise ModelError(f"transformers cannot load {folder}: {error}") from error
     if wrong or missing:  # transformers fills these with random numbers.
         raise ModelError(
             f"Tensor {(wrong or missing)[0]!r} {'has the wrong shape' if wrong else 'is missing'} "
             f"in {folder}. Check that the weights belong to its config.json."
         )
+    _move(model, device)
     return model
 
 
@@ -129,17 +114,12 @@ def borrow_model(model: object, device: torch.device | None) -> Module:
     return inner
 
 
-def weights_digest(model: Module) -> str:
+def weights_digest(model: Module, threads: int) -> str:
     """As a checkpoint of the same tensors in the same types has it."""
     unique = {id(t): (name, t) for name, t in reversed(model.state_dict(keep_vars=True).items())}
     tensors = {name: tensor for name, tensor in unique.values() if torch.is_tensor(tensor)}
-    return digest(*(_tensor_digest(name, tensors[name]) for name in sorted(tensors)))
-
-
-def free_memory(device: torch.device) -> tuple[int, int] | None:
-    """The device's free and total bytes, if it has memory of its own."""
-    report = getattr(getattr(torch, device.type, None), "mem_get_info", None)
-    return None if report is None else report(device)
+    with ThreadPoolExecutor(min(threads, MOST_HASHERS)) as pool:
+        return digest(*pool.map(lambda name: _tensor_digest(name, tensors[name]), sorted(tensors)))
 
 
 def describe_arithmetic(model: Module) -> str:
@@ -156,7 +136,17 @@ def _tensor_digest(name: str, tensor: torch.Tensor) -> str:
 
 
 def _move(model: Module, device: torch.device) -> None:
-    model.to(device)
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    try:
+        model.to(device)
+    except torch.OutOfMemoryError as error:
+        error.__traceback__ = None
+        model.to("meta")  # Or whoever keeps the error keeps the weights.
+        return_memory(device)
+        raise ModelError(
+            f"The model's weights take {size:,} bytes, and do not fit in the memory of {device}, "
+            f"which has {free_memory(device) or 0:,} free. Free some, or choose a smaller model."
+        ) from error
     if device.type == "cpu":  # A weight may still be a view of the file, which can change.
         for parameter in model.parameters():
             parameter.data = parameter.data.clone()
