@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import kvgrove
+from tests.support.backends import DEVICE
 from tests.support.checks import work
 from tests.support.families import assert_close, float32_model, logits_of
 from tests.support.tiny import random_ids
@@ -22,7 +23,8 @@ def test_it_has_the_models_logits_tokens_and_template(new_engine, model, tokeniz
     assert_close(engine.logits(PROMPT, last=70), logits_of(model, PROMPT))
     assert engine.tokenize("July  12<|im_end|>") == tokenizer.encode("July  12<|im_end|>")
     assert engine.chat(messages).tokens == new_engine().chat(messages).tokens
-    theirs = model.generate(torch.tensor([PROMPT]), max_new_tokens=12, do_sample=False)
+    prompt = torch.tensor([PROMPT], device=DEVICE)
+    theirs = model.generate(prompt, max_new_tokens=12, do_sample=False)
     assert engine.generate(PROMPT, max_tokens=12).tokens == theirs[0, 70:].tolist()
 
 
@@ -42,7 +44,7 @@ def test_the_model_is_left_as_it_was_found(new_engine, tiny_model, tokenizer):
         buffers = {name: buffer.tolist() for name, buffer in model.named_buffers()}
         return modules, buffers, copy.deepcopy(vars(model.config)), torch.get_num_threads()
 
-    model = float32_model(tiny_model(positions=64, config={"attention_dropout": 0.5}))
+    model = float32_model(tiny_model(positions=64, config={"attention_dropout": 0.5})).to(DEVICE)
     expected = logits_of(model, PROMPT[:50])
     model.train()
     before = describe()
@@ -55,11 +57,11 @@ def test_the_model_is_left_as_it_was_found(new_engine, tiny_model, tokenizer):
     assert describe() == before
     with engine.stream(PROMPT[:5], max_tokens=50, ignore_eos=True):
         assert (logits_of(model.eval(), PROMPT[:50]) == expected).all()
-    model(torch.tensor([PROMPT[:9]])).logits.sum().backward()
+    model(torch.tensor([PROMPT[:9]], device=DEVICE)).logits.sum().backward()
 
 
 def test_no_weight_is_copied_and_closing_lets_them_go(tiny_folder, tokenizer):
-    model = float32_model(tiny_folder)
+    model = float32_model(tiny_folder).to(DEVICE)
     weight = weakref.ref(model.lm_head.weight)
     engine = kvgrove.load(model, tokenizer=tokenizer, threads=1)
     del model
@@ -136,5 +138,5 @@ def test_what_cannot_be_used_is_named(new_engine, model, tokenizer):
         with pytest.raises(kvgrove.ModelError, match=type(other).__name__):
             new_engine(other, tokenizer=tokenizer)
     model.model.layers[1].to("meta")
-    with pytest.raises(kvgrove.ModelError, match="cpu and meta"):
+    with pytest.raises(kvgrove.ModelError, match=f"{DEVICE}.* and meta"):
         new_engine(model, tokenizer=tokenizer)

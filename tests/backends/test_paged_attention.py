@@ -37,36 +37,36 @@ def assert_forks_match(engine, reference):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *OTHER_FAMILIES])
-def test_a_family_matches_transformers(new_engine, family_folder, family):
+def test_a_family_matches_transformers(torch_engine, family_folder, family):
     folder = family_folder(family, **OTHER_FAMILIES.get(family, {}))
     reference = float32_model(folder)
     reference.set_attn_implementation("eager")  # Only this one caps scores.
-    assert_forks_match(new_engine(folder, backend="transformers", chunk_size=200), reference)
+    assert_forks_match(torch_engine(folder, chunk_size=200), reference)
 
 
-def test_the_attention_that_other_devices_use(new_engine, family_folder, monkeypatch):
+def test_the_attention_that_other_devices_use(torch_engine, family_folder, monkeypatch):
     monkeypatch.setattr(attention, "_FUSED_ON_CPU", None)
     folder = family_folder("qwen2")
-    assert_forks_match(new_engine(folder, backend="transformers"), float32_model(folder))
+    assert_forks_match(torch_engine(folder), float32_model(folder))
 
 
-def test_a_variant_keeps_each_layers_window_and_rope(new_engine, family_folder):
+def test_a_variant_keeps_each_layers_window_and_rope(new_engine, torch_engine, family_folder):
     folder, layers = family_folder("gemma3_text"), [1, 1, 2, 0]
     native = new_engine(folder, precision="portable").variant(layers=layers)
-    ours = new_engine(folder, backend="transformers").variant(layers=layers)
+    ours = torch_engine(folder).variant(layers=layers)
     assert_close(ours.logits(TRUNK, last=50), native.logits(TRUNK, last=50))
 
 
-def test_rope_scaling_for_a_family_that_the_native_backend_lacks(new_engine, family_folder):
+def test_rope_scaling_for_a_family_that_the_native_backend_lacks(torch_engine, family_folder):
     scaling = {"rope_type": "linear", "factor": 4.0}
-    base = new_engine(family_folder("gpt_neox", max_position_embeddings=75), backend="transformers")
+    base = torch_engine(family_folder("gpt_neox", max_position_embeddings=75))
     reference = float32_model(family_folder("gpt_neox", rope_scaling=scaling))
     ours = base.variant(rope_scaling=scaling).logits(TRUNK, last=300)
     assert_close(ours, logits_of(reference, TRUNK))
 
 
-def test_free_pages_full_of_nan_change_nothing_and_clear_frees_them(new_engine):
-    engine = new_engine(backend="transformers")
+def test_free_pages_full_of_nan_change_nothing_and_clear_frees_them(torch_engine):
+    engine = torch_engine()
     pool = engine._core.lane.backend.pool
     expected = engine.logits(FORKS)
     engine.clear()
@@ -101,7 +101,8 @@ def watch_a_fan(model, branches):
         backend.pool.prepare([100])
         pages = [array("i", [*range(10), 10 + branch]) for branch in range(branches)]
         with Watch() as watch:
-            backend.copy_page(10, 11)
+            for branch in range(1, branches):
+                backend.copy_page(10, 10 + branch)
             logits = backend.forward([Span([5], 325, 1, 325, own) for own in pages])
     assert logits.shape[0] == branches
     return watch.ops

@@ -85,6 +85,10 @@ def tolerate_rounding(module, monkeypatch):
     """
     import torch
 
-    monkeypatch.setattr("kvgrove.backends.transformers.loading._FULL_TYPE", torch.float64)
+    from kvgrove.backends.transformers import loading
+
+    load = loading.load_model
+    monkeypatch.setattr(loading, "_FULL_TYPE", torch.float64)
+    monkeypatch.setattr(loading, "load_model", lambda *given: load(*given[:-1], portable=True))
     for owner in (checks, module):
         monkeypatch.setattr(owner, "assert_same_bits", assert_nearly_same, raising=False)

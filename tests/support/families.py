@@ -75,7 +75,8 @@ def logits_of(model, ids, last=0):
     import torch
 
     with torch.inference_mode():
-        return model(torch.tensor([ids]), use_cache=False, logits_to_keep=last).logits[0].numpy()
+        tokens = torch.tensor([ids], device=model.device)
+        return model(tokens, use_cache=False, logits_to_keep=last).logits[0].float().cpu().numpy()
 
 
 def assert_close(ours, theirs):
