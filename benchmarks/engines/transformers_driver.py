@@ -15,13 +15,16 @@ from benchmarks.workloads import Job, Tokens
 class EngineDriver(Driver):
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(setup.threads)
-        dtype = getattr(torch, setup.settings["dtype"])
-        self.model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=dtype).eval()
+        self.model = setup.model  # benchmarks.gpu gives a loaded one, and sets no cap.
+        if isinstance(setup.model, str):
+            dtype = getattr(torch, setup.settings["dtype"])
+            self.model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=dtype).eval()
+            for layer in self.model.model.layers:
+                layer.register_forward_hook(self._after_layer)
+        self.device = self.model.device
         renamed = "cache" in inspect.signature(self.model.forward).parameters
         self.cache_keyword = "cache" if renamed else "past_key_values"
         self.layers = self.model.model.layers
-        for layer in self.layers:
-            layer.register_forward_hook(self._after_layer)
         self.copies = setup.settings["copies"]
         self.known: Tokens = []  # `cache` begins with these.
         self.cache = DynamicCache()
@@ -68,7 +71,8 @@ class EngineDriver(Driver):
 
     @torch.inference_mode()
     def _forward(self, rows: list[Tokens], cache: DynamicCache) -> Tokens:
-        output = self.model(torch.tensor(rows), logits_to_keep=1, **{self.cache_keyword: cache})
+        tokens = torch.tensor(rows, device=self.device)
+        output = self.model(tokens, logits_to_keep=1, **{self.cache_keyword: cache})
         return output.logits[:, -1].argmax(-1).tolist()
 
     @torch.inference_mode()
