@@ -9,6 +9,7 @@ import argparse
 import csv
 import multiprocessing
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -71,7 +72,7 @@ def measure_command(arguments: list[str]) -> tuple[float, int]:
 
 
 def compare_replicas(model: str, count: int) -> None:
-    """Whole commands are timed. One of two rows gives the cost of starting and ending."""
+    """The rate is the command's own, which counts from when an engine begins its rows."""
     ways = {
         "one process, 1 thread": ["--threads", "1"],
         "one process, 2 threads": ["--threads", "2"],
@@ -80,21 +81,18 @@ def compare_replicas(model: str, count: int) -> None:
     with open_checkpoint(model) as checkpoint:  # The hub is out of reach below.
         command = [sys.executable, "-m", "kvgrove", "fill", "-m", str(checkpoint.folder), FORM]
     outputs, rates = set(), []
-    print(
-        f"{'':26} {'2 rows, s':>10} {f'{count:,} rows, s':>12} {'rows/s between':>15} {'ratio':>6}"
-    )
+    print(f"{'':26} {'seconds':>8} {'to start and end':>17} {'rows/s':>7} {'ratio':>6}")
     with tempfile.TemporaryDirectory() as name, only_loopback():
-        files = [write_rows(Path(name, f"{rows}.csv"), rows) for rows in (2, count)]
+        command += [str(write_rows(Path(name, "rows.csv"), count)), "--no-cache-dir"]
         for way, flags in ways.items():
-            (short, _), (long, output) = (
-                timed(subprocess.check_output, [*command, file, "--no-cache-dir", *flags])
-                for file in files
-            )
-            outputs.add(output)
-            rates.append((count - 2) / (long - short))
-            print(
-                f"{way:26} {short:10.1f} {long:12.1f} {rates[-1]:15.2f} {rates[-1] / rates[0]:6.2f}"
-            )
+            seconds, done = timed(subprocess.run, command + flags, capture_output=True, text=True)
+            if done.returncode:
+                raise SystemExit(done.stderr)
+            outputs.add(done.stdout)
+            rate = float(re.findall(r"([\d.,]+) rows/s;", done.stderr)[-1].replace(",", ""))
+            rates.append(rate)
+            rest = seconds - count / rate
+            print(f"{way:26} {seconds:8.1f} {rest:17.1f} {rate:7.1f} {rate / rates[0]:6.2f}")
     if len(outputs) != 1:
         raise SystemExit("The outputs differ.")
 
@@ -140,7 +138,7 @@ def main() -> None:
     measures.add_parser("rubric").add_argument("--model", default=DEFAULT_MODEL)
     replicas = measures.add_parser("replicas")
     replicas.add_argument("--model", default=DEFAULT_MODEL)
-    replicas.add_argument("--count", type=int, default=320)
+    replicas.add_argument("--count", type=int, default=1000)
     arguments = parser.parse_args()
     print(cpu_name())
     if arguments.measure == "rows":

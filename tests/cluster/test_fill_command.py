@@ -97,7 +97,7 @@ def test_with_a_worker_killed_the_output_is_that_of_one_process(fill, tmp_path):
     complaints = re.compile("warning: stdin.*|error: .*").findall
     assert complaints(two.err) == complaints(one.err)
     assert "2 rows failed" in two.err
-    assert two.err.count("A replica died") == two.err.count("{mood:good|bad}") == 1
+    assert two.err.count("A replica died") == two.err.count("warning: {mood") == 1
     assert reuse(two)[1] == reuse(one)[1]
     assert reuse(two)[0] > 0.9 * reuse(one)[0] > 0
     assert "sesame" not in two.err

@@ -21,6 +21,7 @@ class Filler:
     fill: Callable[[Iterable[Mapping[str, str]], int], Iterator["Outcome"]]  # Records; how many.
     # A long head comes before the first row, and should not look like a hang.
     before_first_row: Callable[[], str]
+    start_seconds: Callable[[], float] = lambda: 0.0  # Known with the first row.
 
 
 def load_as_begun(flags: EngineFlags, begun_with: object) -> tuple[EngineFlags, "Engine"]:
@@ -72,6 +73,7 @@ def open_filler(
         yield Filler(
             lambda records, count: stack.enter_context(closing(pool.fill(records, count))),
             lambda: "waiting for the replicas",
+            lambda: pool.start_seconds,
         )
 
 

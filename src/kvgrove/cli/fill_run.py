@@ -151,6 +151,8 @@ class _Tally:
         self.failed = 0
 
     def count(self, row: "Outcome") -> None:
+        if not self._filled:
+            self._pace.leave_out(self._filler.start_seconds())
         self._filled += 1
         self.failed += row.error is not None
         self._prompt_tokens += row.prompt_tokens

@@ -78,6 +78,9 @@ class Pace:
     def seconds(self) -> float:
         return time.perf_counter() - self._start
 
+    def leave_out(self, seconds: float) -> None:
+        self._start += seconds
+
     def rate(self, count: int) -> str:
         rate = count / self.seconds()
         return f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}" if rate >= 1 else f"{rate:.2f}"

@@ -2,9 +2,12 @@
 
 import logging
 import math
+import os
 import pickle
+import time
 import warnings
 from collections.abc import Generator, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow
@@ -31,23 +34,30 @@ class Pool:
             if str(order.keywords.get("device")).startswith("cuda"):
                 self._needs["num_gpus"] = 1
             self._warn_if_crowded()
+        self._no_deaths = ray.put({})  # A restart of the ledger reads it again.
+        self._ledger = _start_ledger(self._no_deaths)
+        self.start_seconds = 0.0  # From the call of `fill` until a replica began its rows.
 
     def fill(self, records: Iterable[Values], count: int) -> Generator[SentRow, None, None]:
         """Fill `count` records. Close this before Ray ends."""
-        warner = _Warner(self._order)
+        warner, called = _Warner(self._order), time.perf_counter()
         try:
             # By reference, since Ray Data logs its arguments and a keyword may hold a password.
-            arguments = ray.put(self._order), _start_ledger()
+            arguments = ray.put(self._order), self._ledger
             for shards in cut_rounds(records, count, self._replicas):
-                for filled in self._fill_round(shards, arguments):
-                    warner.warn(filled.warnings)
-                    if filled.failure:
-                        raise filled.failure
-                    yield from filled.rows
+                with self._round(shards, arguments) as results:
+                    for filled in results:
+                        if not self.start_seconds:
+                            self.start_seconds = time.perf_counter() - called - filled.seconds
+                        warner.warn(filled.warnings)
+                        if filled.failure:
+                            raise filled.failure
+                        yield from filled.rows
         except RayError as error:
             raise OSError(f"Ray could not go on: {str(error).strip()}") from error
 
-    def _fill_round(self, shards: list[Shard], arguments: tuple[Any, ...]) -> Iterator[Filled]:
+    @contextmanager
+    def _round(self, shards: list[Shard], arguments: tuple[Any, ...]) -> Iterator[Iterator[Filled]]:
         dataset = ray.data.from_blocks([_pack(shard) for shard in shards]).map_batches(
             _Worker,
             fn_constructor_args=arguments,
@@ -57,8 +67,14 @@ class Pool:
             **self._needs,
         )
         shards.clear()  # Ray has them now.
-        blocks = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-        return map(_unpack, blocks)
+        # No public iterator can be stopped, and one that outlives Ray aborts the process.
+        bundles, _, executor = dataset._execute_to_iterator()
+        assert executor is not None
+        try:
+            yield (_unpack(ray.get(block)) for bundle in bundles for block in bundle.block_refs)
+        finally:
+            executor.shutdown(force=True)
+            executor.join()
 
     def _warn_if_crowded(self) -> None:
         """It is no error, since a cluster may grow."""
@@ -77,11 +93,20 @@ class Pool:
             )
 
 
-def _start_ledger() -> Any:
+def _start_ledger(counts: "ray.ObjectRef[Any]") -> Any:
     """On the driver's machine, without which the run ends anyway."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, scheduling_strategy=here)
-    return actor(Ledger).remote()
+    # The first actor with an argument by reference, as all of Ray Data's have, makes Ray's core
+    # print an error that is none. No setting stops it, so let this be the first, unheard.
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        return actor(Ledger).remote(counts)
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 class _Worker:

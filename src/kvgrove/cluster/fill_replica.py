@@ -1,7 +1,7 @@
 """What one replica of `kvgrove fill` does with a shard of the rows. It needs no Ray."""
 
+import time
 import warnings
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -50,13 +50,14 @@ class Filled:
     rows: list[SentRow]
     warnings: list[Warning]
     failure: Error | OSError | None  # It ends the run, and is no row's fault.
+    seconds: float  # For the rows alone.
 
 
 class Ledger:
     """Counts work that was begun and never ended. It lives where no replica's death reaches it."""
 
-    def __init__(self) -> None:
-        self._open: Counter[Hashable] = Counter()
+    def __init__(self, counts: Mapping[Hashable, int] | None = None) -> None:
+        self._open = dict(counts or {})
 
     def add(self, work: Hashable, change: int) -> int:
         """Return the count before the change."""
@@ -75,19 +76,21 @@ class Replica:
         self._engine: Engine | None = None
 
     def fill(self, shard: Shard) -> Filled:
-        rows, failure = [], None
+        rows, failure, seconds = [], None, 0.0
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
                 if self._engine is None:
                     self._engine = self._load(shard)
                     caught.clear()  # The driver has loaded the model too, and shown these.
+                began = time.perf_counter()
                 rows = self._rows(self._engine, shard)
+                seconds = time.perf_counter() - began
             except (Error, OSError) as error:
                 failure = error
         messages = [each.message for each in caught]
         shown = [each for each in messages if isinstance(each, UserWarning | RuntimeWarning)]
-        return Filled(rows, list(shown), failure)
+        return Filled(rows, list(shown), failure, seconds)
 
     def close(self) -> None:
         if self._engine is not None:
