@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import warnings
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import kvgrove
+from kvgrove.backends.transformers import flash
 from tests.backends.test_paged_attention import FORKS, OTHER_FAMILIES
 from tests.models.test_adapters import adapt
 from tests.storage.test_exchange import continuing
@@ -65,6 +67,12 @@ def wide(family_folder):
     return family_folder("llama", **WIDE, max_position_embeddings=16384)
 
 
+@pytest.fixture
+def flash_calls(monkeypatch):
+    monkeypatch.setattr(flash, "attend", Mock(side_effect=flash.attend))
+    return flash.attend
+
+
 def taken():
     """What torch holds of the device, in use or not."""
     return torch.cuda.memory_reserved(DEVICE)
@@ -82,11 +90,16 @@ def only(size):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+@pytest.mark.parametrize("few_keys", [0, 16384])
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
 @pytest.mark.parametrize("family", ["llama", *FAMILIES, *OTHER_FAMILIES])
-def test_a_family_in_16_bits(new_engine, family_folder, tokenizer, family, dtype):
+def test_a_family_in_16_bits(
+    new_engine, family_folder, tokenizer, monkeypatch, flash_calls, family, dtype, few_keys
+):
+    monkeypatch.setattr(flash, "_FEW_KEYS", few_keys)
     plain = Plain(family_folder(family, **OTHER_FAMILIES.get(family, {})), dtype)
     engine = new_engine(plain.model, tokenizer=tokenizer, chunk_size=200)
+    flash_calls.reset_mock()
 
     with work(engine) as counts:
         plain.assert_as_close(engine.logits(FORKS, last=9), FORKS, 9)
@@ -94,6 +107,7 @@ def test_a_family_in_16_bits(new_engine, family_folder, tokenizer, family, dtype
         plain.assert_as_close(engine.logits(batch, last=1), batch, 1)
 
     assert counts.computed < sum(map(len, FORKS)) / 2
+    assert flash_calls.called == (family not in ("gemma2", "olmo2"))  # Capped, and heads of 20.
 
 
 @pytest.mark.parametrize("kv_heads", [1, 4])

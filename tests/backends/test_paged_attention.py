@@ -1,19 +1,21 @@
 """Attention over shared pages gives what transformers computes for each sequence alone."""
 
 from array import array
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM
 
-from kvgrove.backends.transformers import attention
+from kvgrove.backends.transformers import attention, flash
 from kvgrove.backends.transformers.backend import TransformersBackend
 from kvgrove.backends.transformers.plug import Plugged
 from kvgrove.backends.transformers.twin import make_twin
 from kvgrove.batch import KvShape, Span
-from tests.support.backends import assert_nearly_same
+from tests.support.backends import DEVICE, assert_nearly_same
 from tests.support.checks import work
 from tests.support.families import FAMILIES, WINDOW, assert_close, float32_model, logits_of
 from tests.support.tiny import random_ids
@@ -48,6 +50,47 @@ def test_the_attention_that_other_devices_use(torch_engine, family_folder, monke
     monkeypatch.setattr(attention, "_FUSED_ON_CPU", None)
     folder = family_folder("qwen2")
     assert_forks_match(torch_engine(folder), float32_model(folder))
+
+
+def flash_in_plain_torch(query, key, value, rows, keys, _q, _k, _dropout, causal, _mask, **options):
+    """What the GPU's op computes. test_gpu.py runs the real one."""
+    outputs, totals = [], []
+    for q, k, v in zip(
+        query.tensor_split(rows[1:-1].tolist()),
+        *(state.tensor_split(keys[1:-1].tolist()) for state in (key, value)),
+        strict=True,
+    ):
+        k, v = (state.repeat_interleave(q.shape[1] // k.shape[1], 1).float() for state in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", q.float(), k) * options["scale"]
+        ahead = torch.arange(len(k), device=DEVICE)
+        ahead = ahead - ahead[-len(q) :, None] if causal else ahead * 0
+        scores.masked_fill_(ahead > 0, -torch.inf)
+        if options["window_size_left"] is not None:
+            scores.masked_fill_(ahead < -options["window_size_left"], -torch.inf)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), v).to(q.dtype))
+        totals.append(scores.logsumexp(2))
+    return torch.cat(outputs), torch.cat(totals, 1)
+
+
+@pytest.mark.parametrize("few_keys", [0, 16384])
+def test_the_ragged_calls_of_a_gpu(new_engine, family_folder, tokenizer, monkeypatch, few_keys):
+    calls = Mock(side_effect=flash_in_plain_torch)
+    monkeypatch.setattr(flash, "_FLASH", calls)
+    monkeypatch.setattr(flash, "_FEW_KEYS", few_keys)
+    monkeypatch.setattr(flash, "is_usable", lambda pages: True)
+    folder = family_folder("qwen2")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16)
+    engine = new_engine(model.to(DEVICE), tokenizer=tokenizer)
+
+    ours = np.array(engine.logits(FORKS, last=9))
+
+    plain, truth = (
+        np.array([logits_of(each, ids, last=9) for ids in FORKS])
+        for each in (model, float32_model(folder))
+    )
+    assert abs(ours - truth).mean() < 1.5 * abs(plain - truth).mean()
+    assert abs(ours - truth).max() < 3 * abs(plain - truth).max()
+    assert any(not call.args[8] for call in calls.call_args_list) == (few_keys == 0)
 
 
 def test_a_variant_keeps_each_layers_window_and_rope(new_engine, torch_engine, family_folder):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvgrove.backends.transformers import segments
+from kvgrove.backends.transformers import flash, segments
 from kvgrove.backends.transformers.pool import Pool
 from kvgrove.batch import PAGE_SIZE, Span
 
@@ -29,7 +29,8 @@ class Bundle(NamedTuple):
 
 
 class Layout(NamedTuple):
-    bundles: list[Bundle]
+    calls: list[flash.Call]
+    bundles: list[Bundle]  # Only where there are no calls.
     parts: Tensor  # [rows, most parts]
     absent: Tensor  # [rows, most parts, 1, 1]
 
@@ -37,9 +38,11 @@ class Layout(NamedTuple):
 class Step:
     """The indices of one batch, on the device. The n-th call of `attend` has the n-th KV layer."""
 
-    def __init__(self, spans: Sequence[Span], pool: Pool, device: torch.device) -> None:
+    def __init__(self, spans: Sequence[Span], pool: Pool, has_flash: bool) -> None:
         self.layers_done = 0
-        self._spans, self._pool, self._device = spans, pool, device
+        self._spans, self._pool, self._device = spans, pool, pool.device
+        self._has_flash = has_flash
+        self._last = max(span.start + len(span.tokens) for span in spans) - 1
         own = [np.arange(span.start, span.start + len(span.tokens)) for span in spans]
         self._positions = np.concatenate(own)
         fresh = [where >= span.write_from for span, where in zip(spans, own, strict=True)]
@@ -48,7 +51,7 @@ class Step:
         pool.prepare((slots[written] // PAGE_SIZE).tolist())
         self._written_slots = self._moved(slots[written])
         self._written_rows = None if len(written) == len(slots) else self._moved(written)
-        self._layouts: dict[tuple[int | None, int], Layout] = {}
+        self._layouts: dict[tuple[int | None, int, bool], Layout] = {}
 
         stops = np.cumsum([len(span.tokens) for span in spans])
         wanted = [np.arange(stop - s.wanted, stop) for s, stop in zip(spans, stops, strict=True)]
@@ -73,25 +76,37 @@ class Step:
             state = state[self._written_rows]
         self._pool.store(layer, self._written_slots, state)
 
-        # The query heads that share a KV head count as further rows, so no key is repeated.
-        queries = query[0].unflatten(0, (key.shape[1], -1)).permute(2, 0, 1, 3)
-        layout = self._layout(window, queries.shape[2], query.dtype)
-        pages = self._pool.layers[layer]
-        parts = [_attend_bundle(each, queries, pages, scale, softcap) for each in layout.bundles]
-        output = _merge(layout, parts, sinks)
-        return output.to(query.dtype).flatten(1, 2)[None]
+        pages, group = self._pool.layers[layer], query.shape[1] // key.shape[1]
+        use_flash = self._has_flash and softcap is None and query.dtype == pages.dtype
+        layout = self._layout(window, group, query.dtype, use_flash)
+        queries = query[0].transpose(0, 1)
+        if layout.calls:
+            parts = [flash.attend(call, queries, pages, scale) for call in layout.calls]
+            if len(parts) == 1 and sinks is None:
+                return parts[0][0].transpose(0, 1)
+        else:
+            # The query heads that share a KV head count as further rows, so no key is repeated.
+            queries = queries.unflatten(1, (-1, group))
+            parts = [_attend_bundle(b, queries, pages, scale, softcap) for b in layout.bundles]
+        return _merge(layout, parts, sinks).to(query.dtype).flatten(1, 2)[None]
 
-    def _layout(self, window: int | None, group: int, dtype: torch.dtype) -> Layout:
-        if window is not None and window > self._positions.max():
+    def _layout(self, window: int | None, group: int, dtype: torch.dtype, fused: bool) -> Layout:
+        if window is not None and window > self._last:
             window = None
-        if (window, group) not in self._layouts:
-            bundles, parts = segments.lay_out(self._spans, self._positions, window)
-            self._layouts[window, group] = Layout(
+        if (window, group, fused) not in self._layouts:
+            calls: list[flash.Call] = []
+            bundles: list[segments.Bundle] = []
+            if fused and (ragged := flash.lay_out(self._spans, window, self._device)):
+                calls, parts = ragged
+            else:
+                bundles, parts = segments.lay_out(self._spans, self._positions, window)
+            self._layouts[window, group, fused] = Layout(
+                calls,
                 [self._moved_bundle(bundle, group, dtype) for bundle in bundles],
                 self._moved(np.where(parts < 0, parts[:, :1], parts)),
                 self._moved(parts[:, :, None, None] < 0),
             )
-        return self._layouts[window, group]
+        return self._layouts[window, group, fused]
 
     def _moved_bundle(self, bundle: segments.Bundle, group: int, dtype: torch.dtype) -> Bundle:
         bias = None
@@ -141,7 +156,7 @@ def _merge(layout: Layout, parts: list[tuple[Tensor, Tensor]], sinks: Tensor | N
         return outputs[:, 0]
     totals = torch.cat([total for _, total in parts])[layout.parts]
     totals.masked_fill_(layout.absent, -math.inf)
-    total = totals.logsumexp(1, keepdim=True)
     if sinks is not None:
-        total = torch.logaddexp(total, sinks.float().reshape(total.shape[2:]))
-    return (outputs * (totals - total).exp()[..., None]).sum(1)
+        own = sinks.to(totals.dtype).reshape(totals.shape[2:])
+        totals = torch.cat((totals, own.expand_as(totals[:, :1])), 1)
+    return (outputs * totals.softmax(1)[:, : outputs.shape[1], :, :, None]).sum(1)

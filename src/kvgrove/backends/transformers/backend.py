@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvgrove.backends.native.targets import choose_kernels
+from kvgrove.backends.transformers import flash
 from kvgrove.backends.transformers.attention import Step
 from kvgrove.backends.transformers.device import return_memory, running_on, to_host
 from kvgrove.backends.transformers.plug import Plugged
@@ -23,6 +24,7 @@ class TransformersBackend:
         self._device = model.twin.device
         self.pool = Pool(kv, memory, self._device)
         self.page_bytes = self.pool.page_bytes
+        self._has_flash = flash.is_usable(self.pool.layers[0])
         self.draw = choose_kernels(False).target.draw
         self._model = model
         self._threads = threads
@@ -38,7 +40,7 @@ class TransformersBackend:
 
     def forward(self, spans: Sequence[Span]) -> torch.Tensor:
         """The wanted logits, on the device. Call it in inference mode."""
-        step = Step(spans, self.pool, self._device)
+        step = Step(spans, self.pool, self._has_flash)
         logits = self._model.logits(step.tokens, step.positions, step.wanted, step.attend)
         if step.layers_done != self.kv.layers:
             raise ModelError(f"The model ran {step.layers_done} of its {self.kv.layers} layers.")

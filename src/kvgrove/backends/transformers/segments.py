@@ -54,25 +54,38 @@ def slots_of(span: Span, positions: Indices) -> Indices:
 def lay_out(spans: Sequence[Span], positions: Indices, window: int | None) -> Layout:
     """`positions` has an entry for each row. With a `window`, a row sees only that many keys."""
     alike = defaultdict(list)
-    for whole in _segments(spans):
+    shared, own = split(spans)
+    for whole in (*shared, *(part for segment in own for part in _own_segments(segment))):
         for segment in _cut(whole, positions, window):
             alike[_size_class(segment)].append(segment)
     groups = [group for segments in alike.values() for group in _in_groups(segments)]
     bundles = [_bundle(group, positions, window) for group in groups]
-
-    parts = np.full((len(positions), sum(map(len, groups))), -1)
-    counts, place = np.zeros(len(positions), np.int64), 0
-    for group, bundle in zip(groups, bundles, strict=True):
-        for segment in group:
-            rows = np.arange(segment.rows.start, segment.rows.stop)
-            parts[rows, counts[rows]] = np.arange(place, place + len(rows))
-            counts[rows] += 1
-            place += bundle.rows.shape[1]
-    return Layout(bundles, parts[:, : counts.max()].copy())
+    runs = [
+        (segment.rows, bundle.rows.shape[1])
+        for group, bundle in zip(groups, bundles, strict=True)
+        for segment in group
+    ]
+    return Layout(bundles, parts_of(len(positions), runs))
 
 
-def _segments(spans: Sequence[Span]) -> Iterator[Segment]:
-    """Each pair of a row and a key that it may see is in exactly one of them."""
+def parts_of(count: int, runs: Sequence[tuple[range, int]]) -> Indices:
+    """The places of `count` rows, if these runs of them lie end to end, each padded to a size."""
+    parts = np.full((count, len(runs)), -1)
+    counts, place = np.zeros(count, np.int64), 0
+    for run, size in runs:
+        rows = np.arange(run.start, run.stop)
+        parts[rows, counts[rows]] = np.arange(place, place + len(rows))
+        counts[rows] += 1
+        place += size
+    return parts[:, : counts.max()].copy()
+
+
+def split(spans: Sequence[Span]) -> tuple[list[Segment], list[Segment]]:
+    """The segments that several spans share, and each span's own, in the order of the spans.
+
+    Each pair of a row and a key that it may see is in exactly one of them.
+    """
+    common, own = [], {}
     first_rows = [0, *accumulate(len(span.tokens) for span in spans)]
     # Only pages that are full before the step are shared, so those need no causal mask.
     histories = [span.pages[: span.start // PAGE_SIZE] for span in spans]
@@ -81,11 +94,11 @@ def _segments(spans: Sequence[Span]) -> Iterator[Segment]:
         members, done = branches.pop()
         rows, span = range(first_rows[members.start], first_rows[members.stop]), spans[members[0]]
         if len(members) == 1:
-            yield from _own_segments(span, rows, done * PAGE_SIZE)
+            own[members[0]] = Segment(rows, range(done * PAGE_SIZE, span.start + len(rows)), span)
             continue
         shared = _shared_pages([histories[member] for member in members], done)
         if shared > done:
-            yield Segment(rows, range(done * PAGE_SIZE, shared * PAGE_SIZE), span)
+            common.append(Segment(rows, range(done * PAGE_SIZE, shared * PAGE_SIZE), span))
         next_pages = {
             member: histories[member][shared] if shared < len(histories[member]) else -1 - member
             for member in members
@@ -93,6 +106,7 @@ def _segments(spans: Sequence[Span]) -> Iterator[Segment]:
         for _, run in groupby(members, next_pages.__getitem__):
             branch = list(run)
             branches.append((range(branch[0], branch[-1] + 1), shared))
+    return common, [own[member] for member in range(len(spans))]
 
 
 def _shared_pages(histories: Sequence[Sequence[int]], known: int) -> int:
@@ -103,7 +117,8 @@ def _shared_pages(histories: Sequence[Sequence[int]], known: int) -> int:
     return next((index for index in range(known, end) if low[index] != high[index]), end)
 
 
-def _own_segments(span: Span, rows: range, first_key: int) -> Iterator[Segment]:
+def _own_segments(own: Segment) -> Iterator[Segment]:
+    rows, first_key, span = own.rows, own.keys.start, own.span
     if len(rows) * (span.start - first_key) > _CHEAP_PAIRS:
         yield Segment(rows, range(first_key, span.start), span)
         first_key = span.start
