@@ -51,6 +51,8 @@ class Decoder:
                 "num_key_value_heads", f"a divisor of the {self.heads} attention heads"
             )
         if self.head_dim % 2:
+            if config.fields.get("head_dim") is None:
+                raise config.wrong("hidden_size", f"an even size for each of {self.heads} heads")
             raise config.wrong("head_dim", "even")
         self.rope = read_rope(config, self.head_dim, self.stretch, self.partial_rope)
         self.windows = [None] * self.layer_count
