@@ -79,6 +79,42 @@ struct BoundMatrix {
   Weights weights;
 };
 
+void convert(const Target& target, Array<uint8_t> packed, int depth, int columns) {
+  const BoundMatrix checked(Array<const uint8_t>(packed), WeightType::kInt16, depth, columns);
+  nb::gil_scoped_release unlocked;
+  convert_to_int16(*target.kernels, packed.data(), checked.weights.matrix);
+}
+
+template <class T>
+using StateArray = nb::ndarray<T, nb::ndim<5>, nb::device::cpu>;
+
+template <class T>
+State describe_state(const StateArray<T>& array) {
+  require_aligned(array);
+  State state{const_cast<uint16_t*>(array.data()), {}, {}};
+  for (int axis = 0; axis < 5; ++axis) {
+    state.shape[axis] = array.shape(axis);
+    state.strides[axis] = array.stride(axis);
+  }
+  return state;
+}
+
+void read_slots(const Program& program, Array<const uint16_t> page, int first,
+                StateArray<uint16_t> out) {
+  require_aligned(page);
+  const State state = describe_state(out);
+  nb::gil_scoped_release unlocked;
+  program.read_slots(page.data(), page.size(), first, state);
+}
+
+void write_slots(const Program& program, Array<uint16_t> page, int first,
+                 StateArray<const uint16_t> given) {
+  require_aligned(page);
+  const State state = describe_state(given);
+  nb::gil_scoped_release unlocked;
+  program.write_slots(page.data(), page.size(), first, state);
+}
+
 void run(Program& program, BoundWorkers& workers, Array<const int32_t> tokens,
          Array<const int32_t, 2> spans, Array<const int32_t> pages, Array<uint16_t> pool,
          Array<float, 2> logits) {
@@ -157,6 +193,9 @@ void bind_program(nb::module_& module) {
               float scale, int narrow) {
              self.add(AttendOp{input, output, angles, layer, heads, window, scale, narrow});
            })
+      .def_prop_ro("page_size", &Program::page_size)
+      .def("read_slots", read_slots, "page"_a.noconvert(), "first"_a, "out"_a.noconvert())
+      .def("write_slots", write_slots, "page"_a.noconvert(), "first"_a, "state"_a.noconvert())
       .def("run", run, "workers"_a, "tokens"_a, "spans"_a, "pages"_a, "pool"_a.noconvert(),
            "logits"_a.noconvert());
 }
@@ -170,7 +209,8 @@ void bind_target(nb::module_& module) {
   nb::class_<Target>(module, "Target")
       .def(nb::init<const std::string&>())
       .def_prop_ro("name", [](const Target& self) { return self.kernels->name; })
-      .def_prop_ro("bf16_dots", [](const Target& self) { return self.kernels->bf16_dots; })
+      .def_prop_ro("family", [](const Target& self) { return self.kernels->family; })
+      .def("convert_to_int16", convert, "packed"_a.noconvert(), "depth"_a, "columns"_a)
       .def("probe", [](const Target& self, int tokens, int chunk,
                        int threads) { return probe(*self.kernels, {tokens, chunk, threads}); })
       .def("normalize", normalize_rows, "workers"_a, "logits"_a, "vocab"_a, "best"_a.noconvert(),
@@ -196,6 +236,7 @@ NB_MODULE(_core, module) {
       .value("f32", WeightType::kF32)
       .value("f16", WeightType::kF16)
       .value("bf16", WeightType::kBf16)
+      .value("int16", WeightType::kInt16)
       .value("q8_0", WeightType::kQ8_0)
       .value("q4_0", WeightType::kQ4_0)
       .value("q4_1", WeightType::kQ4_1)
@@ -204,6 +245,10 @@ NB_MODULE(_core, module) {
       .value("q4_k", WeightType::kQ4_K)
       .value("q5_k", WeightType::kQ5_K)
       .value("q6_k", WeightType::kQ6_K);
+  nb::enum_<Family>(module, "Family")
+      .value("portable", Family::kPortable)
+      .value("bf16", Family::kBf16)
+      .value("int16", Family::kInt16);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)

@@ -17,16 +17,29 @@ constexpr int kSegmentSize = 256;  // Positions under one softmax, before segmen
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxBlockRows = 192;  // Most rows in one task of a product or of attention.
 constexpr int kMaxBlockPanels = 8;
-constexpr int kStateExtra = 16;  // Floats after an attention state's values: top score, total.
+constexpr int kStreamingRows = 3;  // Up to this many, reading the weights sets the pace.
+constexpr int kRowStreams = 3;     // Panels whose sums for one row fit in registers on any target.
+constexpr int kStateExtra = 16;    // Floats after an attention state's values: top score, total.
 constexpr int kWeighBlock = 256;
 
 constexpr int kBlockSize = 32;  // Values that are quantised together, in weights and in inputs.
 constexpr int kNestSize = 256;  // Weights whose blocks' scales are quantised together.
 
-enum class WeightType { kF32, kF16, kBf16, kQ8_0, kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ4_K, kQ5_K, kQ6_K };
+constexpr int kRunSize = 256;  // Products of int16 that are added as whole numbers.
+
+// The targets of a family give the same bits. They multiply float32, pairs of bf16, or pairs of
+// int16.
+enum class Family { kPortable, kBf16, kInt16 };
+
+// clang-format off
+enum class WeightType {
+  kF32, kF16, kBf16, kInt16, kQ8_0, kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ4_K, kQ5_K, kQ6_K
+};
+// clang-format on
 enum class Activation { kNone, kSilu, kGeluTanh };
 
 // Weights as [panel][depth][kPanelWidth]; bf16 as [panel][depth / 2][kPanelWidth][2].
+// A panel of int16 is a float scale for each column, and then its codes, laid out like bf16.
 //
 // A quantised panel is its blocks in order of depth: each has its scales, then its codes. Every
 // field below is an array of kPanelWidth, one for each column.
@@ -60,10 +73,16 @@ struct InputBlock {
   float half_sums[2];  // Of the first and the last 16.
 };
 
+// A run of a product's input, for int16 weights: value = scale * code.
+struct alignas(32) InputRun {
+  int16_t codes[kRunSize];
+  float scale;
+};
+
 struct Product {
   Matrix matrix;
-  // Rows of floats; or of bf16, where the target multiplies bf16 pairs; or for quantised weights
-  // InputBlocks as [block][row]. The stride is that of the first index.
+  // Rows of floats; or of bf16, where the target multiplies bf16 pairs; or InputBlocks as
+  // [block][row]; or InputRuns as [run][row]. The stride is that of the first index.
   const void* input;
   ptrdiff_t input_stride;
   float* output;
@@ -75,8 +94,10 @@ struct Product {
   Activation activation;
   bool gated;  // A panel is 16 gate columns, then 16 that they multiply.
   bool accumulate;
-  int depth_block;  // Even. Changes speed only: a sum resumes where it stopped.
-  bool streaming;   // There are so few rows that reading the weights sets the pace.
+  // Even. Changes speed only: a sum resumes where it stopped. For int16 weights it is kRunSize,
+  // unless streaming.
+  int depth_block;
+  bool streaming;  // A task takes all rows, and they are at most kStreamingRows.
 };
 
 struct Range {
@@ -103,12 +124,20 @@ struct Row {
   bool writes;  // False where the page already holds this token.
 };
 
-// One layer's attention. A page holds [layer][kv head][keys, values], each kPageSize by
-// padded_dim: keys as one panel of positions, values as panels of dimensions.
+// Some tokens of one head in one page, as they are outside it: rows of f16, or of bf16 in that
+// family.
+struct Slots {
+  Range range;
+  int head_dim;
+  uint16_t *keys, *values;
+  ptrdiff_t stride;
+};
+
+// One layer's attention. A page holds [layer][kv head], and kernels/pages.h has a head's layout.
 struct Attention {
   const Row* rows;
   uint16_t* pool;  // This layer's part of page 0.
-  ptrdiff_t page_stride;
+  ptrdiff_t page_stride, head_stride;
   void* queries;  // [kv head][row][group][padded_dim], so a KV head's queries are adjacent.
   ptrdiff_t queries_per_head;
   int kv_heads;
@@ -131,16 +160,22 @@ struct Summary {
 // Float rows are padded with zeros to a multiple of kPanelWidth.
 struct Kernels {
   const char* name;
-  bool bf16_dots;  // The second family: bf16 inputs, keys and values.
+  Family family;
 
   void (*embed)(const Matrix& table, int index, float scale, bool accumulate, float* row);
   void (*norm)(const float* input, int width, const NormWeights& weights, float* output);
   void (*round_to_bf16)(const float* input, int width, uint16_t* output);
   void (*quantize)(const float* input, int width, InputBlock* output, ptrdiff_t stride);
+  void (*round_to_int16)(const float* input, int width, InputRun* output, ptrdiff_t stride);
+  // Turns a panel of bf16, which lies where the codes will, into one of int16.
+  void (*convert_panel)(void* panel, int depth);
   void (*multiply)(const Product& product, Range rows, Panels panels, float* scratch);
 
   // Rotates a row's queries and keys by `angles` (cosines, then sines), and stores them.
   void (*store_row)(const Attention& attention, int row, const float* qkv, const float* angles);
+  // Reading and writing back gives the same page.
+  void (*read_slots)(const uint16_t* head, const Slots& slots);
+  void (*write_slots)(uint16_t* head, const Slots& slots);
   // Writes the outputs of one KV head's `queries`.
   void (*attend)(const Attention& attention, int kv_head, Range queries, float* scratch);
   // The same in two halves, so that threads can share one sequence. `states` is

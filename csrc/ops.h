@@ -20,6 +20,9 @@ constexpr bool is_quantized(WeightType type) { return type >= WeightType::kQ8_0;
 // Checks the shape. `data` must have room for matrix.panels * matrix.panel_bytes.
 Weights describe_weights(const void* data, WeightType type, int depth, int columns);
 
+// Makes the codes and scales of int16 weights from the bf16 that lie in the codes' place.
+void convert_to_int16(const Kernels& kernels, void* data, const Matrix& matrix);
+
 struct EmbedOp {
   Weights table;
   int output;

@@ -15,6 +15,8 @@ enum Buffer { kResidual, kNormed, kQkv, kMixed, kGated, kAngles, kWide, kNarrow 
 
 class MadeUpWeights {
  public:
+  explicit MadeUpWeights(const Kernels& kernels) : kernels_(kernels) {}
+
   uint32_t next() { return (state_ = state_ * 1664525u + 1013904223u) >> 8; }
 
   std::vector<float> floats(int count) {
@@ -41,7 +43,8 @@ class MadeUpWeights {
         std::memcpy(reinterpret_cast<char*>(data) + i * sizeof half, &half, sizeof half);
       }
     }
-    return describe_weights(data, type, depth, columns);
+    const Weights plain = describe_weights(data, type, depth, columns);
+    return type == WeightType::kBf16 && kernels_.family == Family::kInt16 ? as_int16(plain) : plain;
   }
 
   // Any bytes are valid codes. Every second byte is small, which keeps each f16 scale below 0.002.
@@ -55,6 +58,22 @@ class MadeUpWeights {
   }
 
  private:
+  Weights as_int16(const Weights& bf16) {
+    const Matrix& from = bf16.matrix;
+    Weights weights = describe_weights(nullptr, WeightType::kInt16, from.depth, bf16.columns);
+    Matrix& to = weights.matrix;
+    auto* data = reinterpret_cast<char*>(
+        storage_.emplace_back().reserve(to.panels * to.panel_bytes / sizeof(float)));
+    for (int panel = 0; panel < to.panels; ++panel) {
+      std::memcpy(data + (panel + 1) * to.panel_bytes - from.panel_bytes,
+                  static_cast<const char*>(from.data) + panel * from.panel_bytes, from.panel_bytes);
+    }
+    convert_to_int16(kernels_, data, to);
+    to.data = data;
+    return weights;
+  }
+
+  const Kernels& kernels_;
   uint32_t state_ = 1;
   std::list<Floats> storage_;
 };
@@ -97,7 +116,7 @@ void build(Program& program, MadeUpWeights& made) {
 std::vector<float> probe(const Kernels& kernels, ProbeSize size) {
   require(size.tokens > 0 && size.tokens <= 100000 && size.chunk > 0,
           "a probe's size is out of range");
-  MadeUpWeights made;
+  MadeUpWeights made(kernels);
   Program program(kernels,
                   {kHidden, kHidden, (kHeads + 2) * kHeadDim, kHeads * kHeadDim, kInner, 16,
                    kNestSize, kPanelWidth},
@@ -105,7 +124,8 @@ std::vector<float> probe(const Kernels& kernels, ProbeSize size) {
   build(program, made);
   Workers workers(size.threads);
   const int shared_pages = divide_up(size.tokens, kPageSize);
-  std::vector<uint16_t> pool((shared_pages + 2) * kKv.page_size(), 0x7fc0);  // NaN in both types.
+  std::vector<uint16_t> pool((shared_pages + 2) * program.page_size(),
+                             0xffff);  // NaN in each family.
 
   std::vector<float> results;
   const auto run = [&](const std::vector<Span>& spans) {

@@ -25,14 +25,23 @@ Weights describe_weights(const void* data, WeightType type, int depth, int colum
   // For each type, in order: a run of values in one column, and its bytes.
   constexpr struct {
     int values, bytes;
-  } kRuns[] = {{2, 8},   {2, 4},   {2, 4},     {32, 34},   {32, 18},  {32, 20},
-               {32, 22}, {32, 24}, {256, 148}, {256, 180}, {256, 210}};
+  } kRuns[] = {{2, 8},   {2, 4},   {2, 4},   {2, 4},     {32, 34},   {32, 18},
+               {32, 20}, {32, 22}, {32, 24}, {256, 148}, {256, 180}, {256, 210}};
   const auto run = kRuns[static_cast<int>(type)];
   require(depth > 0 && depth % run.values == 0 && depth <= kMaxWidth && columns > 0 &&
               columns <= 1 << 26,
           "a matrix's shape is out of range");
-  const ptrdiff_t panel_bytes = ptrdiff_t{depth / run.values} * run.bytes * kPanelWidth;
+  const int scale_bytes = type == WeightType::kInt16 ? sizeof(float) : 0;
+  const ptrdiff_t panel_bytes =
+      (ptrdiff_t{depth / run.values} * run.bytes + scale_bytes) * kPanelWidth;
   return {{data, type, divide_up(columns, kPanelWidth), depth, panel_bytes}, columns};
+}
+
+void convert_to_int16(const Kernels& kernels, void* data, const Matrix& matrix) {
+  const IeeeMode mode;
+  for (int panel = 0; panel < matrix.panels; ++panel) {
+    kernels.convert_panel(static_cast<char*>(data) + panel * matrix.panel_bytes, matrix.depth);
+  }
 }
 
 Program::Program(const Kernels& kernels, std::vector<int> widths, KvShape kv)
@@ -41,6 +50,7 @@ Program::Program(const Kernels& kernels, std::vector<int> widths, KvShape kv)
   require(kv.layers > 0 && kv.layers <= kMaxWidth && kv.heads > 0 && kv.heads <= kMaxHeads &&
               kv.head_dim > 0 && kv.head_dim <= kMaxHeadDim,
           "the shape of keys and values is out of range");
+  kv_.scaled = kernels.family == Family::kInt16;
 }
 
 int Program::width(int buffer) const {
@@ -55,7 +65,14 @@ void Program::add(Op op) {
   ops_.push_back(std::move(op));
 }
 
+void Program::check(const Weights& weights) const {
+  const bool int16 = kernels_.family == Family::kInt16;
+  require(weights.matrix.type != (int16 ? WeightType::kBf16 : WeightType::kInt16),
+          "a matrix is of another family than the kernels");
+}
+
 void Program::check(EmbedOp& op) {
+  check(op.table);
   require(has_depth(op.table, width(op.output)), "an embedding does not fit its buffer");
   require(!narrowed_, "an embedding comes after the rows were narrowed");
   int& limit = op.by_position ? position_limit_ : token_limit_;
@@ -76,6 +93,7 @@ void Program::check(NormOp& op) {
 }
 
 void Program::check(ProductOp& op) {
+  check(op.weights);
   require(has_depth(op.weights, width(op.input)), "a matrix does not fit its input");
   require(op.input != op.output, "a product cannot write its own input");
   require(op.bias.empty() || op.bias.size() == static_cast<size_t>(op.weights.columns),
@@ -145,6 +163,41 @@ void Program::check(const Batch& batch) const {
   require(tokens == batch.tokens.size() && pages == batch.pages.size(),
           "the spans do not add up to the batch");
   require(wanted * logits_stride_ == batch.logits_size, "the logits have the wrong size");
+}
+
+// Calls body(where a head starts in the page, its slots).
+template <class Body>
+void Program::for_heads(size_t page_size, int first, const State& state, Body body) const {
+  const auto [layers, sides, heads, tokens, dims] = state.shape;
+  const auto is = [](size_t size, ptrdiff_t wanted) { return size == static_cast<size_t>(wanted); };
+  require(is(page_size, kv_.page_size()), "a page has the wrong size");
+  require(is(layers, kv_.layers) && sides == 2 && is(heads, kv_.heads) && is(dims, kv_.head_dim) &&
+              (dims == 1 || state.strides[4] == 1),
+          "the state has the wrong shape");
+  require(first >= 0 && tokens <= kPageSize && first <= kPageSize - static_cast<int>(tokens),
+          "the state does not fit in a page");
+  const IeeeMode mode;
+  for (int layer = 0; layer < kv_.layers; ++layer) {
+    for (int head = 0; head < kv_.heads; ++head) {
+      uint16_t* keys = state.data + layer * state.strides[0] + head * state.strides[2];
+      body(layer * kv_.layer_size() + head * kv_.head_size(),
+           Slots{{first, first + static_cast<int>(tokens)},
+                 kv_.head_dim,
+                 keys,
+                 keys + state.strides[1],
+                 state.strides[3]});
+    }
+  }
+}
+
+void Program::read_slots(const uint16_t* page, size_t size, int first, const State& state) const {
+  for_heads(size, first, state,
+            [&](ptrdiff_t head, const Slots& slots) { kernels_.read_slots(page + head, slots); });
+}
+
+void Program::write_slots(uint16_t* page, size_t size, int first, const State& state) const {
+  for_heads(size, first, state,
+            [&](ptrdiff_t head, const Slots& slots) { kernels_.write_slots(page + head, slots); });
 }
 
 void Program::run(Workers& workers, const Batch& batch) {

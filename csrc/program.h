@@ -8,8 +8,11 @@ namespace kvgrove {
 
 struct KvShape {
   int layers, heads, head_dim;
+  bool scaled = false;  // Each key and value has a byte for its scale. The program sets it.
   int padded_dim() const { return divide_up(head_dim, kPanelWidth) * kPanelWidth; }
-  ptrdiff_t layer_size() const { return ptrdiff_t{heads} * 2 * kPageSize * padded_dim(); }
+  // Sizes count 16-bit numbers.
+  ptrdiff_t head_size() const { return kPageSize * (2 * padded_dim() + scaled); }
+  ptrdiff_t layer_size() const { return heads * head_size(); }
   ptrdiff_t page_size() const { return layers * layer_size(); }
 };
 
@@ -33,6 +36,13 @@ struct Batch {
   size_t logits_size;
 };
 
+// Keys and values outside the pool, as [layer][keys, values][head][token][dimension].
+struct State {
+  uint16_t* data;
+  size_t shape[5];
+  ptrdiff_t strides[5];
+};
+
 class Program {
  public:
   Program(const Kernels& kernels, std::vector<int> widths, KvShape kv);
@@ -41,7 +51,11 @@ class Program {
   void add(Op op);
   void run(Workers& workers, const Batch& batch);
 
-  const Kernels& kernels() const { return kernels_; }
+  // Between one page of a pool and `state`, from the slot `first` on.
+  void read_slots(const uint16_t* page, size_t size, int first, const State& state) const;
+  void write_slots(uint16_t* page, size_t size, int first, const State& state) const;
+
+  ptrdiff_t page_size() const { return kv_.page_size(); }
 
  private:
   friend class Step;
@@ -52,11 +66,14 @@ class Program {
   void check(AnglesOp& op);
   void check(AttendOp& op);
   void check(const Batch& batch) const;
+  void check(const Weights& weights) const;
   int width(int buffer) const;
+  template <class Body>
+  void for_heads(size_t page_size, int first, const State& state, Body body) const;
 
   const Kernels& kernels_;
   const std::vector<int> widths_;
-  const KvShape kv_;
+  KvShape kv_;
   std::vector<Op> ops_;
   int token_limit_ = INT32_MAX, position_limit_ = 1 << 30, logits_stride_ = 0;
   bool narrowed_ = false;

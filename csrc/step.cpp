@@ -10,7 +10,7 @@ namespace {
 // A block of a product's input, about 200 KB, stays in a core's second-level cache.
 constexpr int kBlockRows = 96, kBlockDepth = 640;
 constexpr int kBlockQueries = 96;
-constexpr int kStreamingRows = 3, kStreams = 4, kStreamDepth = 16;
+constexpr int kStreams = 4, kStreamDepth = 16;
 constexpr int kTileMultiple = 12;  // Whole tiles on every target.
 constexpr int kTasksPerThread = 8;
 constexpr size_t kMaxStateFloats = 8 << 20;
@@ -146,7 +146,18 @@ void Step::run(const ProductOp& op) {
     product.input = blocks;
     product.input_stride = row_count();
     depth_limit = matrix.depth;
-  } else if (kernels_.bf16_dots && matrix.type == WeightType::kBf16) {
+  } else if (matrix.type == WeightType::kInt16) {
+    const size_t floats =
+        rows_.size() * divide_up(matrix.depth, kRunSize) * sizeof(InputRun) / sizeof(float);
+    auto* runs = reinterpret_cast<InputRun*>(program_.rounded_.reserve(floats));
+    for_rows(16, [&](int row) {
+      kernels_.round_to_int16(row_of(op.input, row), matrix.depth, runs + row, row_count());
+    });
+    product.input = runs;
+    product.input_stride = row_count();
+    product.depth_block = kRunSize;
+    depth_limit *= 2;
+  } else if (kernels_.family == Family::kBf16 && matrix.type == WeightType::kBf16) {
     const ptrdiff_t floats = padded_stride(matrix.depth / 2);
     auto* rounded = reinterpret_cast<uint16_t*>(program_.rounded_.reserve(rows_.size() * floats));
     for_rows(16, [&](int row) {
@@ -171,7 +182,7 @@ void Step::stream(Product& product) {
   const auto longest_share = [&](int runs) {
     return divide_up(divide_up(panels, runs), threads) * runs;
   };
-  int runs = kStreams;
+  int runs = row_count() == 1 && !is_quantized(product.matrix.type) ? kRowStreams : kStreams;
   while (runs > 1 && 8 * longest_share(runs) > 9 * longest_share(1)) --runs;
   const int tasks = divide_up(panels, runs);
   product.depth_block = kStreamDepth;
@@ -187,7 +198,9 @@ void Step::multiply(Product& product, int depth_limit) {
   int panels_per_task = 1;
   if (int64_t{rows.size} * matrix.depth > int64_t{kBlockRows} * depth_limit) {
     // Each block of the input is then loaded once for several panels.
-    product.depth_block = Blocks(matrix.depth, depth_limit, 32).size;
+    if (matrix.type != WeightType::kInt16) {
+      product.depth_block = Blocks(matrix.depth, depth_limit, 32).size;
+    }
     const int64_t share =
         int64_t{matrix.panels} * rows.count() / workers_.threads() / kTasksPerThread;
     panels_per_task = static_cast<int>(std::clamp<int64_t>(share, 1, kMaxBlockPanels));
@@ -208,6 +221,7 @@ void Step::run(const AttendOp& op) {
   const Attention attention{rows_.data(),
                             batch_.pool + op.layer * kv.layer_size(),
                             kv.page_size(),
+                            kv.head_size(),
                             program_.queries_.reserve(rows_.size() * op.heads * kv.padded_dim()),
                             ptrdiff_t{row_count()} * group,
                             kv.heads,
@@ -228,7 +242,7 @@ void Step::run(const AttendOp& op) {
 }
 
 void Step::narrow(int buffer, const Attention& attention) {
-  const size_t query_bytes = attention.padded_dim * (kernels_.bf16_dots ? 2 : 4);
+  const size_t query_bytes = attention.padded_dim * (kernels_.family == Family::kBf16 ? 2 : 4);
   const size_t row_bytes = attention.group * query_bytes;
   for (size_t to = 0; to < wanted_.size(); ++to) {
     const int from = wanted_[to];

@@ -2,7 +2,7 @@
 
 namespace kvgrove {
 namespace targets {
-extern const Kernels portable, avx2, avx2_bf16, avx512, avx512_bf16, neon;
+extern const Kernels portable, avx2, avx2_bf16, avx2_int16, avx512, avx512_bf16, neon;
 }
 
 std::vector<const Kernels*> supported_targets() {
@@ -10,7 +10,7 @@ std::vector<const Kernels*> supported_targets() {
 #if defined(KVGROVE_HAS_AVX2)
   // Every CPU with AVX2 and FMA has F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
-  found.insert(found.end(), {&targets::avx2, &targets::avx2_bf16});
+  found.insert(found.end(), {&targets::avx2, &targets::avx2_bf16, &targets::avx2_int16});
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512vl")) {
     return found;

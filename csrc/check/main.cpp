@@ -8,13 +8,13 @@
 #include "../targets.h"
 
 namespace kvgrove::targets {
-extern const Kernels wide, wide_bf16;
+extern const Kernels wide, wide_bf16, wide_int16;
 }
 
 namespace {
 
-// Of the portable family. It changes only with the version of the arithmetic.
-constexpr uint32_t kPortableHash = 0x787d8ad4;
+// These change only with the version of the arithmetic.
+constexpr uint32_t kPortableHash = 0x787d8ad4, kInt16Hash = 0x5f0f51ee;
 
 uint32_t hash(const std::vector<float>& values) {
   uint32_t result = 2166136261u;
@@ -34,15 +34,15 @@ int main() {
   using namespace kvgrove;
   constexpr int kTokens = 320;  // More than a segment.
   std::vector<const Kernels*> all = supported_targets();
-  all.insert(all.end(), {&targets::wide, &targets::wide_bf16});
+  all.insert(all.end(), {&targets::wide, &targets::wide_bf16, &targets::wide_int16});
   const uint32_t emulated_bf16 = hash(probe(targets::wide_bf16, {kTokens, kTokens, 1}));
   int failures = 0;
   for (const Kernels* target : all) {
     const uint32_t own = hash(probe(*target, {kTokens, kTokens, 1}));
     // A CPU's own bf16 products need only agree with themselves.
     const bool free_to_differ = std::strcmp(target->name, "avx512_bf16") == 0;
-    bool passed =
-        own && (free_to_differ || own == (target->bf16_dots ? emulated_bf16 : kPortableHash));
+    const uint32_t by_family[] = {kPortableHash, emulated_bf16, kInt16Hash};
+    bool passed = own && (free_to_differ || own == by_family[static_cast<int>(target->family)]);
     for (const ProbeSize size : {ProbeSize{kTokens, 1, 1}, {kTokens, 11, 3}, {kTokens, 101, 2}}) {
       passed = passed && hash(probe(*target, size)) == own;
     }

@@ -1,6 +1,7 @@
 // Reads a column of packed weights, so that a tied embedding needs no second copy.
 #pragma once
 
+#include "int16.h"
 #include "quantized.h"
 
 namespace kvgrove {
@@ -14,6 +15,9 @@ float plain_weight(WeightType type, const uint8_t* panel, int k, int column) {
     return load_f16(lanes)[0];
   }
   const int paired = at + column - k % 2 * (kPanelWidth - 1);
+  if (type == WeightType::kInt16) {
+    return load<float>(panel + column * 4) * load<int16_t>(panel + kScalesBytes + paired * 2);
+  }
   return low_bf16(splat_bits(load<uint16_t>(panel + paired * 2)))[0];
 }
 
@@ -24,7 +28,7 @@ void embed(const Matrix& table, int index, float scale, bool accumulate, float* 
   const auto put = [&](int k, float value) {
     row[k] = accumulate ? row[k] + value * scale : value * scale;
   };
-  if (table.type <= WeightType::kBf16) {
+  if (table.type <= WeightType::kInt16) {
     for (int k = 0; k < table.depth; ++k) put(k, plain_weight(table.type, panel, k, column));
   }
   with_form(table.type, [&](auto form) {

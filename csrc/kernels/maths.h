@@ -69,6 +69,11 @@ KVGROVE_INLINE Halves to_bf16(Vec x) {
 
 // To nearest, ties to even. Saturates at 65504, so a large key stays finite. NaN stays NaN.
 KVGROVE_INLINE Halves to_f16(Vec x) {
+#if defined(KVGROVE_AVX2)
+  const Vec finite = greater(splat(-65504), (Vec)_mm256_min_ps(splat(65504), x));
+  const Vec plain = x == x ? finite : (Vec)(((Bits)x & 0x80000000u) | 0x7fc00000u);
+  return (Halves)_mm256_cvtps_ph(plain, _MM_FROUND_TO_NEAREST_INT);
+#else
   // The exponent that a NaN is given here comes out below as the all-ones of an f16 NaN.
   const Bits size =
       x == x ? lesser((Bits)x & 0x7fffffffu, splat_bits(0x477fe000u)) : splat_bits(0x47c00000u);
@@ -76,7 +81,13 @@ KVGROVE_INLINE Halves to_f16(Vec x) {
   const Bits tiny = (Bits)((Vec)size + 0.5f) - 0x3f000000u;
   return __builtin_convertvector((size < (113u << 23) ? tiny : normal) | ((Bits)x >> 16 & 0x8000u),
                                  Halves);
+#endif
 }
+
+// The low 16 bits of each lane are x * factor, to nearest.
+KVGROVE_INLINE Bits to_int16(Vec x, Vec factor) { return (Bits)fused(x, factor, splat(0x1.8p23f)); }
+
+KVGROVE_INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
 
 // Sums along a row keep 16 running totals on every target, and add them in one fixed tree.
 constexpr int kSumWidth = 16;

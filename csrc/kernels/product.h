@@ -1,8 +1,8 @@
 // A block of rows times a few panels of weights, with bias, activation and residual.
 #pragma once
 
+#include "int16.h"
 #include "quantized.h"
-#include "tile.h"
 
 namespace kvgrove {
 namespace {
@@ -35,12 +35,18 @@ void finish_panel(const Product& product, Range rows, int panel, const float* su
   }
 }
 
-template <class Format>
-void multiply_as(const Product& product, Range rows, Panels panels, float* scratch) {
-  using Weight = typename Format::Weight;
-  const ptrdiff_t stride = product.input_stride;
-  const auto* input =
-      static_cast<const typename Format::Input*>(product.input) + rows.begin * stride;
+void finish_panels(const Product& product, Range rows, Panels panels, const float* sums) {
+  for (int index = 0; index < panels.count; ++index) {
+    finish_panel(product, rows, panels.first + index * panels.step,
+                 sums + index * (rows.end - rows.begin) * kPanelWidth);
+  }
+}
+
+// Calls body(Count<rows>, row, panel, k, depth, sums, lookahead) for each tile of each block of
+// depth, and finishes the panels. A panel has `header` bytes, and then `step` for each k.
+template <class Body>
+KVGROVE_INLINE void for_depth_blocks(const Product& product, Range rows, Panels panels,
+                                     float* scratch, int header, int step, Body body) {
   const int depth = product.matrix.depth, row_count = rows.end - rows.begin;
   // The tiles of a block, which are the same for each panel.
   int tile_rows[kMaxBlockRows], tiles = 0, passes = 0;
@@ -49,23 +55,22 @@ void multiply_as(const Product& product, Range rows, Panels panels, float* scrat
     passes += kPanelWidth / tile_columns(tile_rows[tiles]);
   }
   // The passes over some weights share the work of fetching those that come next.
-  const uintptr_t ahead_step = (2 * kPanelWidth * sizeof(Weight) + passes - 1) / passes;
-  const auto weights_at = [&](int index, int k) {
+  const uintptr_t ahead_step = (2 * step + passes - 1) / passes;
+  const auto address = [&](int index, int k) {
     const ptrdiff_t panel = panels.first + index * panels.step;
-    return static_cast<const Weight*>(product.matrix.data) + (panel * depth + k) * kPanelWidth;
+    return reinterpret_cast<uintptr_t>(product.matrix.data) + panel * product.matrix.panel_bytes +
+           (k > 0 ? header + k * step : 0);
   };
   for (int k = 0; k < depth; k += product.depth_block) {
     const int block = lesser(product.depth_block, depth - k);
     const bool last_block = k + block == depth;
     for (int index = 0; index < panels.count; ++index) {
       const int panel = panels.first + index * panels.step;
-      const Weight* weights = weights_at(index, k);
-      Lookahead ahead{reinterpret_cast<uintptr_t>(weights) + kStreamDistance, ahead_step};
+      Lookahead ahead{address(index, k) + kStreamDistance, ahead_step};
       if (!product.streaming) {
-        const bool more = index + 1 < panels.count;
-        ahead.address = reinterpret_cast<uintptr_t>(more         ? weights_at(index + 1, k)
-                                                    : last_block ? weights_at(index + 1, 0)
-                                                                 : weights_at(0, k + block));
+        ahead.address = index + 1 < panels.count ? address(index + 1, k)
+                        : last_block             ? address(index + 1, 0)
+                                                 : address(0, k + block);
       }
       float* sums = scratch + index * row_count * kPanelWidth;
       for (int tile = 0, row = 0; tile < tiles; row += tile_rows[tile++]) {
@@ -73,8 +78,8 @@ void multiply_as(const Product& product, Range rows, Panels panels, float* scrat
           prefetch_output(product, {rows.begin + row, rows.begin + row + tile_rows[tile]}, panel);
         }
         with_rows(tile_rows[tile], [&](auto count) {
-          multiply_panel<Format, count.value>(input + row * stride + k, stride, weights, block,
-                                              sums + row * kPanelWidth, kPanelWidth, k > 0, ahead);
+          body(count, rows.begin + row, reinterpret_cast<const uint8_t*>(address(index, 0)), k,
+               block, sums + row * kPanelWidth, ahead);
         });
       }
       if (last_block) finish_panel(product, rows, panel, sums);
@@ -82,19 +87,60 @@ void multiply_as(const Product& product, Range rows, Panels panels, float* scrat
   }
 }
 
+template <class Format>
+void multiply_as(const Product& product, Range rows, Panels panels, float* scratch) {
+  if (product.streaming && rows.end == 1) {
+    with_rows<kRowStreams>(panels.count, [&](auto count) {
+      stream_row<Format, count.value>(product, panels, scratch);
+    });
+    return finish_panels(product, rows, panels, scratch);
+  }
+  using Weight = typename Format::Weight;
+  const auto* input = static_cast<const typename Format::Input*>(product.input);
+  const ptrdiff_t stride = product.input_stride;
+  for_depth_blocks(product, rows, panels, scratch, 0, kPanelWidth * sizeof(Weight),
+                   [&](auto count, int row, const uint8_t* panel, int k, int depth, float* sums,
+                       Lookahead& ahead) {
+                     const auto* weights = reinterpret_cast<const Weight*>(panel) + k * kPanelWidth;
+                     multiply_panel<Format, count.value>(input + row * stride + k, stride, weights,
+                                                         depth, sums, kPanelWidth, k > 0, ahead);
+                   });
+}
+
+KVGROVE_INLINE void multiply_int16(const Product& product, Range rows, Panels panels,
+                                   float* scratch) {
+  if (product.streaming) {
+    if (rows.end == 1) {
+      with_rows<kRowStreams>(panels.count, [&](auto count) {
+        stream_row_runs<count.value>(product, panels, scratch);
+      });
+    } else {
+      with_rows<kStreamingRows>(
+          rows.end, [&](auto count) { stream_runs<count.value>(product, panels, scratch); });
+    }
+    return finish_panels(product, rows, panels, scratch);
+  }
+  const auto* inputs = static_cast<const InputRun*>(product.input);
+  for_depth_blocks(product, rows, panels, scratch, kScalesBytes, kPanelWidth * sizeof(int16_t),
+                   [&](auto count, int row, const uint8_t* panel, int k, int depth, float* sums,
+                       Lookahead& ahead) {
+                     multiply_run<count.value>(inputs + k / kRunSize * product.input_stride + row,
+                                               panel, k, depth, sums, ahead);
+                   });
+}
+
 void multiply(const Product& product, Range rows, Panels panels, float* scratch) {
   if (product.matrix.type == WeightType::kF32) {
     multiply_as<F32Format>(product, rows, panels, scratch);
   } else if (product.matrix.type == WeightType::kF16) {
     multiply_as<F16Format>(product, rows, panels, scratch);
-  } else if (product.matrix.type != WeightType::kBf16) {
+  } else if (product.matrix.type >= WeightType::kQ8_0) {
     with_form(product.matrix.type, [&](auto form) {
       multiply_quantized<decltype(form)>(product, rows, panels, scratch);
     });
-    for (int index = 0; index < panels.count; ++index) {
-      const float* sums = scratch + index * (rows.end - rows.begin) * kPanelWidth;
-      finish_panel(product, rows, panels.first + index * panels.step, sums);
-    }
+    finish_panels(product, rows, panels, scratch);
+  } else if constexpr (kInt16Dots) {
+    multiply_int16(product, rows, panels, scratch);
   } else if constexpr (kBf16Dots) {
     multiply_as<Bf16PairFormat>(product, rows, panels, scratch);
   } else {

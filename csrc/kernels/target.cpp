@@ -12,13 +12,17 @@ namespace kvgrove::targets {
 extern const Kernels KVGROVE_TARGET;
 const Kernels KVGROVE_TARGET = {
     KVGROVE_NAME(KVGROVE_TARGET),
-    kBf16Dots,
+    kFamily,
     embed,
     norm,
     round_to_bf16,
     quantize,
+    round_to_int16,
+    convert_panel,
     multiply,
     store_row,
+    read_slots,
+    write_slots,
     attend,
     attend_segment,
     merge_segments,

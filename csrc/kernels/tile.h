@@ -14,6 +14,7 @@ template <int kRows, int kVecs>
 struct Tile {
   Vec sums[kRows][kVecs];
 
+  Tile() = default;
   KVGROVE_INLINE Tile(const float* from, ptrdiff_t stride, bool resume) {
     KVGROVE_UNROLL
     for (int row = 0; row < kRows; ++row) {
@@ -132,19 +133,22 @@ KVGROVE_INLINE void with_rows(int rows, Body body) {
 
 // A tile spans a whole panel if its sums fit in registers, else half of one.
 constexpr int tile_columns(int rows) {
-  return rows * kPanelWidth / kLanes <= kAccumulators ? kPanelWidth : kPanelWidth / 2;
+  const int room = kAccumulators == 12 && kInt16Dots ? 8 : kAccumulators;  // It needs spares.
+  return rows * kPanelWidth / kLanes <= room ? kPanelWidth : kPanelWidth / 2;
 }
 
 constexpr int tile_count(int rows) { return (rows + kTileRows - 1) / kTileRows; }
 
 // The rows of the next tile. Even shares beat full tiles and a thin last one.
 constexpr int next_tile_rows(int rows_left) {
-  if (kAccumulators == 12 && rows_left == 7) return 5;  // Three rows of a whole panel spill.
+  if (kAccumulators == 12 && !kInt16Dots && rows_left == 7)
+    return 5;  // Three rows of a whole panel spill.
   return (rows_left + tile_count(rows_left) - 1) / tile_count(rows_left);
 }
 
 // Memory to ask for while a tile computes.
 struct Lookahead {
+  static constexpr bool kFetches = true;
   uintptr_t address;
   uintptr_t step;  // Bytes for each pair of k.
 
@@ -154,6 +158,14 @@ struct Lookahead {
     for (int line = 0; line < kLines; ++line) prefetch(address + line * 64);
     address += step;
   }
+};
+
+struct NoLookahead {
+  static constexpr bool kFetches = false;
+  uintptr_t address, step;
+
+  template <int kLines>
+  KVGROVE_INLINE void fetch() {}
 };
 
 // out[kRows][kPanelWidth] = x[kRows][depth] times panel, continuing from `out` if `resume`.
@@ -178,6 +190,36 @@ __attribute__((noinline)) void multiply_panel(const typename Format::Input* x, p
     tile.write(out + column, out_stride);
   }
   lookahead = ahead;
+}
+
+// Asks for the weights that come a little after this pair of k.
+template <class Weight>
+KVGROVE_INLINE void prefetch_pair(const Weight* weights) {
+  Lookahead ahead{reinterpret_cast<uintptr_t>(weights) + kStreamDistance / 2, 0};
+  ahead.fetch<2 * kPanelWidth * sizeof(Weight) / 64>();
+}
+
+// sums[kPanels][kPanelWidth] = one row times the panels. They take turns at every pair of k, which
+// reads memory faster than longer turns do.
+template <class Format, int kPanels>
+__attribute__((noinline)) void stream_row(const Product& product, Panels panels, float* sums) {
+  const int depth = product.matrix.depth;
+  const auto* x = static_cast<const typename Format::Input*>(product.input);
+  const auto* w = static_cast<const typename Format::Weight*>(product.matrix.data);
+  w += ptrdiff_t{panels.first} * depth * kPanelWidth;
+  const ptrdiff_t apart = ptrdiff_t{panels.step} * depth * kPanelWidth;
+  Tile<1, kPanelWidth / kLanes> tiles[kPanels] = {};
+  for (int k = 0; k < depth; k += 2, w += 2 * kPanelWidth) {
+    KVGROVE_UNROLL
+    for (int index = 0; index < kPanels; ++index) {
+      const auto* own = w + index * apart;
+      prefetch_pair(own);
+      Format::add(tiles[index], x + k, 0, own);
+      if constexpr (Format::kStep == 1) Format::add(tiles[index], x + k + 1, 0, own + kPanelWidth);
+    }
+  }
+  KVGROVE_UNROLL
+  for (int index = 0; index < kPanels; ++index) tiles[index].write(sums + index * kPanelWidth, 0);
 }
 
 }  // namespace

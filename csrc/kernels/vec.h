@@ -26,11 +26,14 @@ constexpr int kLanes = 8, kTileRows = 6, kAccumulators = 12;
 constexpr int kLanes = 4, kTileRows = 6, kAccumulators = 24;
 #endif
 
-#ifdef KVGROVE_BF16
-constexpr bool kBf16Dots = true;
+#if defined(KVGROVE_BF16)
+constexpr Family kFamily = Family::kBf16;
+#elif defined(KVGROVE_INT16)
+constexpr Family kFamily = Family::kInt16;
 #else
-constexpr bool kBf16Dots = false;
+constexpr Family kFamily = Family::kPortable;
 #endif
+constexpr bool kBf16Dots = kFamily == Family::kBf16, kInt16Dots = kFamily == Family::kInt16;
 
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
@@ -135,6 +138,60 @@ KVGROVE_INLINE Vec fused_pairs(Bits a, Bits b, Vec sum) {
 #endif
 }
 
+KVGROVE_INLINE Ints low_int16(Bits pairs) { return (Ints)(pairs << 16) >> 16; }
+KVGROVE_INLINE Ints high_int16(Bits pairs) { return (Ints)pairs >> 16; }
+KVGROVE_INLINE Vec to_floats(Ints whole) { return __builtin_convertvector(whole, Vec); }
+
+// The low halves of both, as pairs.
+KVGROVE_INLINE Bits pair_up(Bits low, Bits high) {
+#if defined(KVGROVE_AVX2)
+  return (Bits)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xaa);
+#else
+  return (low & 0xffffu) | high << 16;
+#endif
+}
+
+// Adds the products of the int16 pairs in `x` and in two vectors of weights to two sums, which
+// wrap. AVX2 has just the registers for this form, and runs it faster than any other order.
+KVGROVE_INLINE void add_pair_products(Bits x, Bits first, Bits second, Bits* sums) {
+#if defined(KVGROVE_AVX2)
+  Bits spare;
+  asm volatile(
+      "vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+      : "+x"(sums[0]), "+x"(sums[1]), "=&x"(spare), "+x"(x)
+      : "x"(first), "x"(second));
+#else
+  sums[0] += (Bits)(low_int16(x) * low_int16(first)) + (Bits)(high_int16(x) * high_int16(first));
+  sums[1] += (Bits)(low_int16(x) * low_int16(second)) + (Bits)(high_int16(x) * high_int16(second));
+#endif
+}
+
+// The same for weights that stay in memory, where four vectors of them have no room.
+KVGROVE_INLINE void add_pair_products(Bits x, const void* weights, Bits* sums) {
+#if defined(KVGROVE_AVX2)
+  typedef char Bytes[32];
+  const auto* both = static_cast<const Bytes*>(weights);
+  Bits spares[2];
+  asm volatile(
+      "vpmaddwd %5, %4, %2\n\tvpmaddwd %6, %4, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+      : "+x"(sums[0]), "+x"(sums[1]), "=&x"(spares[0]), "=&x"(spares[1])
+      : "x"(x), "m"(both[0]), "m"(both[1]));
+#else
+  const auto* bytes = static_cast<const char*>(weights);
+  add_pair_products(x, load<Bits>(bytes), load<Bits>(bytes + sizeof x), sums);
+#endif
+}
+
+KVGROVE_INLINE Halves low_halves(Bits words) {
+#if defined(KVGROVE_AVX2)
+  const __m256i gathered =
+      _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi64x(0x0d0c090805040100));
+  return (Halves)_mm256_castsi256_si128(_mm256_permute4x64_epi64(gathered, 0x08));
+#else
+  return __builtin_convertvector(words, Halves);
+#endif
+}
+
 // Unsigned bytes times signed bytes, neighbours added. The caller keeps the sums in 16 bits.
 KVGROVE_INLINE Shorts byte_products(Bits codes, Bits inputs) {
 #if defined(KVGROVE_AVX512)
@@ -172,6 +229,15 @@ KVGROVE_INLINE Bytes low_bytes(Bits words) {
   return load<Bytes>(&joined);
 #else
   return __builtin_convertvector(words, Bytes);
+#endif
+}
+
+KVGROVE_INLINE Bits load_bytes(const uint8_t* from) {
+#if defined(KVGROVE_AVX2)
+  return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Bytes>(from), Bits);
 #endif
 }
 

@@ -14,7 +14,7 @@ from tests.support.steps import Steps
 from tests.support.tiny import random_ids, write_tiny
 
 # The fastest target of each arithmetic. Where the CPU has no bf16 dot products, one emulates them.
-TARGETS = list({name.endswith("_bf16"): name for name in _core.supported_targets()}.values())
+TARGETS = list({_core.Target(name).family: name for name in _core.supported_targets()}.values())
 MODELS = [
     *(("shape", name, target) for name in SHAPES for target in TARGETS),
     *(("quantized", name, TARGETS[0]) for name in QUANTIZED),
@@ -117,7 +117,7 @@ def test_free_pages_full_of_nan_do_not_change_a_bit(load):
     engine = load()
     expected = engine.generate(prompts, max_tokens=20, **SEEDED)
     engine = load(chunk_size=19, memory="8MB")
-    engine._core.lane.backend.pool.values[:] = 0x7FC0  # NaN, as f16 and as bf16.
+    engine._core.lane.backend.pool.values[:] = 0xFFFF  # NaN in each family.
 
     replies = engine.generate(prompts, max_tokens=20, **SEEDED)
 

@@ -21,15 +21,27 @@ PORTABLE = {
         "llama": "5d706a32a9cb255f",
         "llama-odd": "aa59f92a15420898",
         "llama-wide": "81a44ed2a91524a2",
+        "llama-deep": "6222de99749a59cd",
         "gpt2-odd": "853b92f05e549356",
         "smollm": "32807ffc79fec9dc",
         "gpt2": "0fa6e4ebe2506e2c",
     }
 }
-EMULATED_BF16 = {1: {"llama": "1d9d21b272f979cf", "llama-wide": "82c06ec32c6d5642"}}
+# A CPU's own bf16 dot products need only agree with themselves. The emulation pins the rest.
+OTHER_FAMILIES = {
+    1: {
+        ("avx2_bf16", "llama"): "1d9d21b272f979cf",
+        ("avx2_bf16", "llama-wide"): "82c06ec32c6d5642",
+        ("avx2_int16", "llama"): "29088d0277506ff5",
+        ("avx2_int16", "llama-wide"): "69413b61fc68c14a",
+        ("avx2_int16", "llama-deep"): "dd99f2bf2029fbc3",
+    }
+}
 SEEDED_TOKENS = {1: [[411, 329, 370, 198, 422, 181], [285, 245, 43, 156, 177, 18]]}
 
-TARGETS = [name for name in _core.supported_targets() if not name.endswith("_bf16")]
+TARGETS = [
+    name for name in _core.supported_targets() if _core.Target(name).family is _core.Family.portable
+]
 
 
 def hash_of_results(engine, length):
@@ -61,18 +73,29 @@ def test_real_models_give_the_golden_bits(request, new_engine, model):
     assert hash_of_results(engine, 40) == PORTABLE[ARITHMETIC_VERSION][model]
 
 
-# A CPU's own bf16 dot products need only agree with themselves. The emulation pins the rest.
-if "avx2_bf16" in _core.supported_targets():
+if "avx2" in _core.supported_targets():
 
-    @pytest.mark.parametrize("shape", EMULATED_BF16[ARITHMETIC_VERSION])
-    def test_the_bf16_family_has_its_own_bits(new_engine, tiny_model, monkeypatch, shape):
-        monkeypatch.setenv("KVGROVE_ISA", "avx2_bf16")
+    @pytest.mark.parametrize(("target", "shape"), OTHER_FAMILIES[ARITHMETIC_VERSION])
+    def test_other_families_have_their_own_bits(new_engine, tiny_model, monkeypatch, target, shape):
+        monkeypatch.setenv("KVGROVE_ISA", target)
         folder = tiny_model(**SHAPES[shape])
         engine, portable = new_engine(folder), new_engine(folder, precision="portable")
 
-        assert hash_of_results(engine, 600) == EMULATED_BF16[ARITHMETIC_VERSION][shape]
+        assert hash_of_results(engine, 600) == OTHER_FAMILIES[ARITHMETIC_VERSION][target, shape]
         assert hash_of_results(portable, 600) == PORTABLE[ARITHMETIC_VERSION][shape]
         assert engine.fingerprint != portable.fingerprint
+
+    def test_int16_kernels_that_give_wrong_numbers_are_not_used(new_engine, monkeypatch):
+        trial = targets._trial
+        monkeypatch.setattr(
+            targets, "_trial", lambda name: trial(name) + (name != "portable") / 1e5
+        )
+        monkeypatch.setenv("KVGROVE_ISA", "avx2_int16")
+
+        with pytest.warns(RuntimeWarning, match="avx2_int16"):
+            engine = new_engine()
+
+        assert engine._core.fingerprint.arithmetic.startswith("portable")
 
 
 def test_a_seed_draws_the_same_tokens_everywhere(new_engine):

@@ -15,6 +15,7 @@ from tests.support.checks import assert_same_bits
 VOCAB, WIDTH, HEADS, HEAD_DIM, PAGES = 40, 6, 2, 4, 3
 STRIDE = 2 * _core.PANEL_WIDTH  # The vocabulary in whole panels.
 PAGE_ITEMS = 2 * _core.PAGE_SIZE * _core.PANEL_WIDTH
+SCALE_ITEMS = _core.PAGE_SIZE  # Of a page, in the int16 family.
 NONE = _core.NO_BUFFER
 EDGES = [-(2**31), -2, -1, 0, 1, 2, 3, 4, 5, 31, 32, 33, 96, 97, 2**20 + 1, 2**30, 2**31 - 1]
 REFUSED = (TypeError, ValueError)
@@ -65,7 +66,7 @@ def batch(**changes):
         "tokens": np.arange(VOCAB, dtype=np.int32),
         "spans": np.int32([[0, 35, 2, 0, 2], [0, 5, 1, 0, 1]]),
         "pages": np.int32([2, 0, 1]),
-        "pool": np.zeros(PAGES * PAGE_ITEMS, np.uint16),
+        "pool": np.zeros(PAGES * (PAGE_ITEMS + SCALE_ITEMS), np.uint16),
         "logits": np.zeros((3, STRIDE), np.float32),
         **changes,
     }
@@ -246,6 +247,42 @@ def test_a_quantized_matrix_may_hold_any_bytes_but_no_fewer(target, workers, nam
         logits = logits_of(program, workers)
 
     assert np.isfinite(logits).all()  # The last bytes spell no infinite scale.
+
+
+def test_slots_must_fit_their_page(target):
+    program = _core.Program(target, [2], 2, 3, 5)
+    page, state = np.zeros(program.page_size, np.uint16), np.zeros((2, 2, 3, 4, 5), np.uint16)
+    wrong = [
+        *((bad, 0, state) for bad in (page[:-1], page[::-1], misaligned(page), None)),
+        *((page, first, state) for first in (-1, 29, 2**31 - 1, -(2**31))),
+        *((page, 0, np.delete(state, 0, axis)) for axis in (0, 1, 2, 4)),
+        *((page, 0, bad) for bad in (state[..., ::-1], state[0], misaligned(state), None)),
+        (page, 0, np.zeros((2, 2, 3, 33, 5), np.uint16)),
+        (page, 0, state.astype(np.uint8)),
+    ]
+    for move in (program.read_slots, program.write_slots):
+        move(page, 28, state)
+        for arguments in wrong:
+            with pytest.raises(REFUSED):
+                move(*arguments)
+    with pytest.raises(TypeError):
+        program.read_slots(page, 0, read_only(state.copy()))
+    with pytest.raises(TypeError):
+        program.write_slots(read_only(page), 0, state)
+
+
+def test_int16_weights_need_their_size_and_their_kernels(target):
+    packed = np.zeros(STRIDE * (WIDTH * 2 + 4), np.uint8)
+    for arguments in [(packed[:-4], 6), (packed, 8), (packed, 5), (read_only(packed.copy()), 6)]:
+        with pytest.raises(REFUSED):
+            target.convert_to_int16(*arguments, VOCAB)
+    target.convert_to_int16(packed, WIDTH, VOCAB)
+
+    foreign = _core.Matrix(packed, _core.WeightType.int16, WIDTH, VOCAB)
+    if target.family is _core.Family.int16:
+        foreign = _core.Matrix(packed[STRIDE * 4 :], _core.WeightType.bf16, WIDTH, VOCAB)
+    with pytest.raises(ValueError, match="family"):
+        _core.Program(target, [WIDTH], 1, 1, 2).embed(foreign, 0, False)
 
 
 def test_a_program_keeps_its_weights_alive(target, workers):

@@ -23,5 +23,6 @@ SHAPES = {
         "intermediate": 200,
         "rope_scaling": {"rope_type": "linear", "factor": 4.0},
     },
+    "llama-deep": {"hidden": 264, "intermediate": 530, "layers": 1},  # Sums of several runs.
     "gpt2-odd": {"family": "gpt2", "dtype": "f32", "hidden": 39, "heads": 3, "intermediate": 67},
 }

@@ -28,8 +28,9 @@ class NativeModel:
         quantize: str | None = None,
     ) -> None:
         self.model = model
-        self.weights = Weights(model, checkpoint, threads, quantize)
-        self.target, self.arithmetic = choose_kernels(self.weights.suit_bf16_dots and not portable)
+        self.weights = Weights(model, checkpoint, quantize)
+        self.target, self.arithmetic = choose_kernels(self.weights.suit_pairs and not portable)
+        self.weights.read(self.target, threads)
         self.workers = _core.Workers(threads)
         padded_vocab = -(-model.vocab_size // _core.PANEL_WIDTH) * _core.PANEL_WIDTH
         self._logits = np.empty((0, padded_vocab), np.float32)
@@ -57,13 +58,15 @@ class NativeBackend:
             len(layers),
             model.kv_heads,
             model.head_dim,
-            "bf16" if shared.target.bf16_dots else "f16",
+            "bf16" if shared.target.family is _core.Family.bf16 else "f16",
         )
-        self.pool = Pool(self.kv, memory)
-        self.page_bytes = self.pool.page_bytes
         self.draw = shared.target.draw
         self.shared = shared
         self._program = build_program(model, layers, shared.weights, shared.target, adapter)
+        # The int16 family's scales are not counted, so `memory` holds as many tokens on every CPU.
+        padded_dim = -(-model.head_dim // _core.PANEL_WIDTH) * _core.PANEL_WIDTH
+        self.page_bytes = len(layers) * model.kv_heads * 2 * _core.PAGE_SIZE * padded_dim * 2
+        self.pool = Pool(max(1, memory // self.page_bytes), self._program.page_size)
 
     def run(self, spans: Sequence[Span]) -> Logits:
         shared, vocab = self.shared, self.shared.model.vocab_size
@@ -82,10 +85,12 @@ class NativeBackend:
         self.pool.pages[target] = self.pool.pages[source]
 
     def read_slots(self, page: int, first: int, out: NDArray[np.uint16]) -> None:
-        self.pool.read(page, first, out)
+        self._program.read_slots(self.pool.pages[page], first, out)
 
     def write_slots(self, page: int, first: int, state: NDArray[np.uint16]) -> None:
-        self.pool.write(page, first, state)
+        if state.strides[-1] != state.itemsize or not state.flags.aligned:
+            state = state.copy()
+        self._program.write_slots(self.pool.pages[page], first, state)
 
     def release_pages(self, pages: Iterable[int]) -> None:
         self.pool.release(pages)

@@ -34,14 +34,19 @@ class Piece:
         end = column_count(matrix) if matrix.gated else int(parts[-1].columns[-1]) + 1
         self._columns = end - self.first
         self._panels = -(-self._columns // _PANEL)
-        if kind in BLOCKS:
-            nests = self._depth // BLOCKS[kind].values
-            self.size = self._panels * nests * quant_layout.nest_layout(kind).itemsize
-        else:
-            self.size = self._panels * self._depth * _PANEL * (4 if kind == "f32" else 2)
 
-    def pack(self, space: NDArray[np.uint8]) -> _core.Matrix:
+    def size(self, kernels: _core.Target) -> int:
+        if self.kind in BLOCKS:
+            nests = self._depth // BLOCKS[self.kind].values
+            return self._panels * nests * quant_layout.nest_layout(self.kind).itemsize
+        column = self._depth * (4 if self.kind == "f32" else 2) + 4 * self._becomes_int16(kernels)
+        return self._panels * _PANEL * column
+
+    def pack(self, space: NDArray[np.uint8], kernels: _core.Target) -> _core.Matrix:
+        int16 = self._becomes_int16(kernels)
         targets = self._targets(space)
+        if int16:
+            targets = [targets[0][:, 1:]]  # Each panel begins with its scales.
         run = _PANEL // 2 if self.matrix.gated else _PANEL
         for tensor, columns in self._parts:
             for block in self._blocks(tensor):
@@ -53,7 +58,13 @@ class Piece:
                     panel, lane = divmod(int(own[start]), _PANEL)
                     for target, field in zip(targets, fields, strict=True):
                         target[panel, ..., lane : lane + stop - start] = field[..., start:stop]
-        return _core.Matrix(space, _core.WeightType[self.kind], self._depth, self._columns)
+        if int16:
+            kernels.convert_to_int16(space, self._depth, self._columns)
+        kind = _core.WeightType["int16" if int16 else self.kind]
+        return _core.Matrix(space, kind, self._depth, self._columns)
+
+    def _becomes_int16(self, kernels: _core.Target) -> bool:
+        return self.kind == "bf16" and kernels.family is _core.Family.int16
 
     @property
     def _unit(self) -> type:

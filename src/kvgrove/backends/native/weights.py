@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +22,12 @@ _MOST_READERS = 8
 class Weights:
     """Every matrix and vector that `model` names. Shapes are checked before anything is read.
 
-    Weights keep their stored type, unless `quantize` is "int8" or "int4". `pieces` has, for each
+    Weights keep their stored width, unless `quantize` is "int8" or "int4". `pieces` has, for each
     matrix, the first column and the panels of each run of one type.
     """
 
     def __init__(
-        self, model: ops.Model, checkpoint: Checkpoint, threads: int, quantize: str | None = None
+        self, model: ops.Model, checkpoint: Checkpoint, quantize: str | None = None
     ) -> None:
         plans: dict[ops.Matrix, list[Piece]] = {}
         vectors: dict[ops.Vector, Tensor] = {}
@@ -38,15 +39,20 @@ class Weights:
             for vector in _vectors_of(op):
                 vectors[vector] = _shaped(checkpoint, vector.name, (vector.size,))
 
-        pieces = [piece for plan in plans.values() for piece in plan]
+        self._unread = [piece for plan in plans.values() for piece in plan]
         self.vectors = {vector: tensor.read_float32() for vector, tensor in vectors.items()}
-        self.suit_bf16_dots = not any(piece.kind in ("f32", "f16") for piece in pieces)
+        self.suit_pairs = not any(piece.kind in ("f32", "f16") for piece in self._unread)
         self.pieces: dict[ops.Matrix, list[tuple[int, _core.Matrix]]] = {key: [] for key in plans}
+
+    def read(self, target: _core.Target, threads: int) -> None:
+        """Fill `pieces`, in the form that these kernels multiply."""
+        pieces, self._unread = self._unread, []
         # One region, in the order of use: a kernel then prefetches from a matrix into the next.
-        sizes = [piece.size for piece in pieces]
+        sizes = [piece.size(target) for piece in pieces]
         spaces = np.split(Region(sum(sizes)).bytes, np.cumsum(sizes[:-1]))
         with ThreadPoolExecutor(min(threads, _MOST_READERS)) as readers:
-            for piece, packed in zip(pieces, readers.map(Piece.pack, pieces, spaces), strict=True):
+            matrices = readers.map(Piece.pack, pieces, spaces, repeat(target))
+            for piece, packed in zip(pieces, matrices, strict=True):
                 self.pieces[piece.matrix].append((piece.first, packed))
 
     def bias(self, op: ops.Product) -> NDArray[np.float32] | None:

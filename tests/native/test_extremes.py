@@ -1,0 +1,119 @@
+"""Numbers that come closest to overflowing a sum, on every target, against float64."""
+
+import numpy as np
+import pytest
+
+from kvgrove import _core
+from tests.support.checks import assert_same_bits
+
+PANEL, NONE = _core.PANEL_WIDTH, _core.NO_BUFFER
+PLAIN = None, _core.Activation.none, False, False
+# Of the largest possible result. A sum that wraps is off by about 1.
+TOLERANCE = {_core.Family.portable: 1e-5, _core.Family.int16: 1e-3, _core.Family.bf16: 2e-2}
+
+
+@pytest.fixture(params=_core.supported_targets())
+def target(request):
+    return _core.Target(request.param)
+
+
+def panels_of(rows):
+    return np.pad(rows, ((0, -len(rows) % PANEL), (0, 0))).reshape(-1, PANEL, rows.shape[1])
+
+
+def float_matrix(rows):
+    packed = panels_of(np.float32(rows)).transpose(0, 2, 1).flatten().view(np.uint8)
+    return _core.Matrix(packed, _core.WeightType.f32, rows.shape[1], len(rows))
+
+
+def as_bf16(rows):
+    return (np.float32(rows).view(np.uint32) & 0xFFFF0000).view(np.float32)
+
+
+def bf16_matrix(target, rows):
+    halves = (rows.view(np.uint32) >> 16).astype(np.uint16)
+    pairs, shape = panels_of(halves.view(np.uint32)).transpose(0, 2, 1), rows.shape[::-1]
+    if target.family is not _core.Family.int16:
+        return _core.Matrix(pairs.flatten().view(np.uint8), _core.WeightType.bf16, *shape)
+    packed = np.pad(pairs, ((0, 0), (1, 0), (0, 0))).flatten().view(np.uint8)
+    target.convert_to_int16(packed, *shape)
+    return _core.Matrix(packed, _core.WeightType.int16, *shape)
+
+
+def run(program, count, width):
+    """The logits of the tokens 0 to count - 1."""
+    pages = np.arange(-(-count // _core.PAGE_SIZE), dtype=np.int32)
+    logits = np.zeros((count, -(-width // PANEL) * PANEL), np.float32)
+    tokens, spans = np.arange(count, dtype=np.int32), np.int32([[0, count, count, 0, len(pages)]])
+    pool = np.zeros(len(pages) * program.page_size, np.uint16)
+    program.run(_core.Workers(1), tokens, spans, pages, pool, logits)
+    return logits[:, :width]
+
+
+def extreme_rows(depth):
+    """Flat, alternating, lone, random and empty rows, in 16 sizes from one power of two to the next."""
+    noise = np.random.default_rng(0).normal(size=depth)
+    shapes = [np.ones(depth), (-1.0) ** np.arange(depth), np.eye(depth)[-1], noise, 0 * noise]
+    return np.array([shape * (1 + step / 15.06) for step in range(16) for shape in shapes])
+
+
+@pytest.mark.parametrize("depth", [2, 70, 256, 600])
+@pytest.mark.parametrize("size", [1e-9, -1, 1e9])
+def test_products_of_parallel_rows(target, depth, size):
+    weights = as_bf16(extreme_rows(depth) * size)
+    inputs = np.float32(extreme_rows(depth) / size)
+    program = _core.Program(target, [depth, 6, 2], 1, 1, 2)
+    program.embed(float_matrix(inputs), 0, False)
+    program.attend(1, 2, NONE, 0, 1, 1, 1.0, 0)
+    program.product(bf16_matrix(target, weights), 0, NONE, *PLAIN)
+
+    found = run(program, len(inputs), len(weights))
+
+    most = np.outer(*(np.linalg.norm(np.float64(rows), axis=1) for rows in (inputs, weights)))
+    error = np.abs(found - np.float64(inputs) @ np.float64(weights).T)
+    assert (error <= TOLERANCE[target.family] * most).all()
+    for count in (1, 2, 3):  # These stream the weights.
+        assert_same_bits(run(program, count, len(weights)), found[:count])
+
+
+@pytest.mark.parametrize("dim", [32, 256])
+@pytest.mark.parametrize("scale", [0.0, 1.0, -1.0])
+@pytest.mark.parametrize("largest", [2.0**-15, 2 - 2.0**-7, 65280.0])
+def test_attention_over_flat_heads(target, dim, scale, largest):
+    """Each key has the largest code in every place, with the sign of its values."""
+    count = 300
+    signs = np.where(np.arange(count) % 7, 1.0, -1.0)
+    keys = np.outer(signs, np.full(dim, largest))
+    queries = np.full((count, dim), 1 / (dim * largest))
+    program = _core.Program(target, [3 * dim, dim], 1, 1, dim)
+    program.embed(float_matrix(np.hstack([queries, keys, keys])), 0, False)
+    program.attend(0, 1, NONE, 0, 1, count, scale, 1)
+    program.product(float_matrix(np.eye(dim)), 1, NONE, *PLAIN)
+
+    found = run(program, count, dim)
+
+    weights = np.exp(signs * scale)
+    expected = np.cumsum(weights * signs) / np.cumsum(weights)
+    # In int16, 256 equal weights all round the same way, by up to 1 part in 256.
+    most = 5e-3 if target.family is _core.Family.int16 else TOLERANCE[target.family]
+    assert np.abs(found / largest - expected[:, None]).max() <= most
+
+
+@pytest.mark.parametrize("dim", [1, 10, 64, 80])
+def test_state_read_from_a_page_makes_the_same_page(target, dim):
+    program, random = _core.Program(target, [2], 2, 3, dim), np.random.default_rng(dim)
+    shape = (2, 2, 3, _core.PAGE_SIZE, dim)
+    sizes = 2.0 ** random.uniform(-26, 14, (*shape[:-1], 1))  # From zeros to f16's limit.
+    given = (random.uniform(-3.9, 3.9, shape) ** 3 / 16 * sizes).astype(np.float16)
+    pages = np.zeros((2, program.page_size), np.uint16)
+    state = np.empty(shape, np.uint16)
+
+    program.write_slots(pages[0], 0, given.view(np.uint16))
+    program.read_slots(pages[0], 0, state)
+    for first, end in [(20, 32), (0, 1), (1, 20)]:
+        program.write_slots(pages[1], first, state[:, :, :, first:end])
+
+    assert np.array_equal(pages[0], pages[1])
+    grid = np.abs(np.float64(given)).max(-1, keepdims=True) / 2**13
+    lost = np.abs(np.float64(state.view(np.float16)) - given)
+    assert (lost <= grid * (target.family is _core.Family.int16)).all()
