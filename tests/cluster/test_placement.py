@@ -63,6 +63,11 @@ def test_a_hot_prefix_spreads_evenly(replicas):
     assert min(shares.values()) > 0.7 * 400 / replicas
 
 
+def test_a_prefix_that_turns_hot_spreads_within_the_first_burst():
+    *_, (_, first), _, _, _, _, (_, sixth) = closed_loop("abcdefgh" * 8 + "z" * 6, 2, 6)
+    assert first is not sixth
+
+
 def test_one_client_stays_with_its_replica():
     assert len(set(closed_loop("a" * 100, 2, 1))) == 1
 

@@ -25,6 +25,7 @@ def serve(tiny_folder, monkeypatch):
     ("flags", "words"),
     [
         (["--replicas", 0], "--replicas"),
+        (["--replicas", 10**9], "free memory"),
         (["--ray-address", "auto"], "needs --replicas"),
         (["--replicas", 2, "-m", "./no/such/folder"], "no/such/folder"),
         (["--replicas", 2, "--memory", "much"], "memory"),

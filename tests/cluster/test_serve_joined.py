@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -130,3 +131,24 @@ def test_the_example_config_file_serves(ray, tiny_folder, tmp_path):
             lambda: not any((gauge("running_sequences") | gauge("queue_sequences")).values())
         )
         assert sum(gauge("computed_tokens_total").values()) < 32_000
+
+
+@pytest.mark.slow
+def test_a_mistake_in_the_config_file_is_named():
+    mistakes = {
+        "no argument 'api_keys'": {"model": "m", "api_keys": ["key"]},
+        "model": {},
+        "replicas": {"model": "m", "replicas": 0},
+        "aliases": {"model": "m", "aliases": "name"},
+        "KVGROVE_CACHE_URL": {"model": "m", "cache_url": "valkey://:word@127.0.0.1"},
+    }
+    code = f"""
+import pytest
+from kvgrove import InvalidRequest
+from kvgrove.cluster.application import build
+
+for words, arguments in {mistakes!r}.items():
+    with pytest.raises(InvalidRequest, match=words):
+        build(arguments)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -114,6 +115,20 @@ def stop_in_good_order(command, served):
         assert stream.read().endswith(b"data: [DONE]\n\n")
     assert command.process.wait(60) == 0
     assert command.family() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("processes", [3, 10])
+def test_a_signal_during_the_start_leaves_nothing(tiny_folder, tmp_path, number, processes):
+    with Command(
+        [*KVGROVE, "serve", "-m", tiny_folder, "--replicas", 2, "--port", 0], tmp_path / "output"
+    ) as command:
+        wait_until(lambda: time.sleep(0.1) or len(command.family()) >= processes, 120)
+        command.process.send_signal(number)
+        assert command.process.wait(60) == 128 + number
+        assert command.family() == []
+        assert "Traceback" not in command.output
 
 
 def test_the_watcher_sees_a_grandchild_and_objects_to_a_port_that_nobody_gave(tmp_path):

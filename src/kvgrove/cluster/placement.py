@@ -12,6 +12,7 @@ from typing import TypeVar
 
 BLOCK_BYTES = 128
 _RECENT_REQUESTS = 32  # For each replica.
+_HOT_REQUESTS = 5  # With one prefix, in a span in which each replica is due four.
 _LEAST_MATCH = 0.1  # Of the prompt. Less, such as a chat template's opening, attracts nothing.
 
 Prefix = Sequence[bytes]
@@ -36,11 +37,19 @@ class Holder:
         self.pinned: Counter[bytes] = Counter()
         self._capacity = capacity
         self._last_used: OrderedDict[bytes, int] = OrderedDict()
+        self._latest: deque[tuple[int, Prefix]] = deque(maxlen=2 * _HOT_REQUESTS)
 
     def match(self, prefix: Prefix) -> int:
         return bisect_left(prefix, True, key=self._lacks)
 
+    def is_hot(self, prefix: Prefix, since: int) -> bool:
+        end = self.match(prefix)
+        held = prefix[end - 1 : end]
+        alike = sum(at >= since and other[end - 1 : end] == held for at, other in self._latest)
+        return end > 0 and alike >= _HOT_REQUESTS
+
     def remember(self, prefix: Prefix, now: int) -> None:
+        self._latest.append((now, prefix))
         for block in reversed(prefix):  # So that the end is forgotten before the start.
             self._last_used[block] = now
             self._last_used.move_to_end(block)
@@ -63,8 +72,11 @@ class Placement:
     def place(self, prefix: Prefix, holders: Collection[H]) -> H:
         """Choose a replica for work, and note that it will then hold `prefix`."""
         idlest = min(holders, key=lambda holder: (holder.load, holder.recent))
-        chosen = best_holder(prefix, [one for one in holders if not _much_busier(one, idlest)])
-        chosen.remember(prefix, next(self._clock))
+        now = next(self._clock)
+        since = now - (_HOT_REQUESTS - 1) * len(holders)
+        free = [one for one in holders if not _is_much_busier(one, idlest, prefix, since)]
+        chosen = best_holder(prefix, free)
+        chosen.remember(prefix, now)
         chosen.recent += 1
         self._recent.append(chosen)
         while len(self._recent) > _RECENT_REQUESTS * len(holders):
@@ -80,10 +92,12 @@ def best_holder(prefix: Prefix, holders: Collection[H]) -> H:
     return min(holders, key=lambda holder: (-matches[holder], holder.load, holder.recent))
 
 
-def _much_busier(holder: Holder, idlest: Holder) -> bool:
+def _is_much_busier(holder: Holder, idlest: Holder, prefix: Prefix, since: int) -> bool:
     """Moving a prefix costs a prefill and evicts another, so a short queue alone is no reason.
 
-    Queues differ by chance. The share of recent requests shows a difference that will last.
+    Queues differ by chance. A hot prefix, or most of the recent requests, is what will last.
     """
     excess = holder.load - 2 * idlest.load
-    return excess >= 16 or (excess >= 2 and holder.recent >= 2 * idlest.recent + 8)
+    if excess < 2:
+        return False
+    return excess >= 16 or holder.recent >= 2 * idlest.recent + 8 or holder.is_hot(prefix, since)

@@ -75,6 +75,7 @@ def _deployed(plan: Plan, threads: int, settings: Settings) -> Iterator[Front]:
         serve.start(proxy_location="Disabled", logging_config=QUIET)
     name = f"kvgrove-{secrets.token_hex(4)}"
     engines = bind_engines(plan.model, plan.keywords, plan.replicas, threads, settings)
+    handle = None
     try:
         try:
             handle = serve.run(engines, name=name, route_prefix=None)
@@ -83,7 +84,8 @@ def _deployed(plan: Plan, threads: int, settings: Settings) -> Iterator[Front]:
             raise Error(f"A replica could not start. {reason}") from None
         yield Front(ServeTransport(handle), settings)
     finally:
-        serve.delete(name)
+        if handle is not None or plan.ray_address is not None:
+            serve.delete(name)  # Each replica flushes its tiers.
         if plan.ray_address is not None and not was_running and not serve.status().applications:
             serve.shutdown()
 
