@@ -178,7 +178,8 @@ def test_a_terminal_gets_the_same_table(fill):
     screens = []
     for flags in ([], TWO):
         with Terminal([*fill, "rows.csv", *flags], columns=120) as terminal:
-            screens.append(terminal.lines()[:-1])
+            # A warning is written over the line of progress. The last line has a time in it.
+            screens.append([line.rpartition("\r")[2] for line in terminal.lines()[:-1]])
 
     assert screens[0] == screens[1]
     assert any(line.startswith("3 ") for line in screens[1])
