@@ -80,7 +80,9 @@ def _deployed(plan: Plan, threads: int, settings: Settings) -> Iterator[Front]:
         try:
             handle = serve.run(engines, name=name, route_prefix=None)
         except RuntimeError as error:
-            reason = (_OUR_ERROR.findall(str(error)) or [str(error)])[-1]
+            deployments = serve.status().applications[name].deployments.values()
+            report = "\n".join([str(error), *(deployment.message for deployment in deployments)])
+            reason = (_OUR_ERROR.findall(report) or [report])[-1]
             raise Error(f"A replica could not start. {reason}") from None
         yield Front(ServeTransport(handle), settings)
     finally:

@@ -65,10 +65,13 @@ def ray_session(address: str | None, *, cpus: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_environment(_ALWAYS))
         stack.enter_context(_handling(signal.SIGTERM, _exit))
-        if address is None:
-            _start(stack, cpus)
-        else:
-            _join(stack, address)
+        try:
+            if address is None:
+                _start(stack, cpus)
+            else:
+                _join(stack, address)
+        except SystemExit as end:  # Ray's handler gives the signal's bare number.
+            sys.exit(128 + signal.SIGTERM if end.code == signal.SIGTERM else end.code)
         stack.enter_context(_handling(signal.SIGTERM, _exit))  # Ray has put in its own.
         yield
 
