@@ -41,6 +41,23 @@ ARITHMETIC_KERNEL(multiply_add, factor + sum * factor, 2)
 ARITHMETIC_KERNEL(bf16_dot, _mm512_dpbf16_ps(sum, (__m512bh)factor, (__m512bh)factor), 4)
 #endif
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// Two sums at a time, which is the fastest order that we know.
+double int16_dot(size_t steps, float seed, float* result) {
+  Floats factor = (Floats){0} + seed, sums[kChains] = {0}, first, second;
+  for (size_t step = 0; step < steps; ++step) {
+    _Pragma("GCC unroll 6") for (int chain = 0; chain < kChains; chain += 2) {
+      __asm__ volatile(
+          "vpmaddwd %4, %4, %2; vpmaddwd %4, %4, %3; vpaddd %2, %0, %0; vpaddd %3, %1, %1"
+          : "+x"(sums[chain]), "+x"(sums[chain + 1]), "=&x"(first), "=&x"(second)
+          : "x"(factor));
+    }
+  }
+  *result = sums[0][0];
+  return (double)steps * kChains * kLanes * 4;
+}
+#endif
+
 // Reads `streams` equal parts of the data side by side: one stream may not fill the memory bus.
 double read_memory(const char* data, size_t bytes, size_t streams, uint64_t* result) {
   enum { kLine = 64, kAhead = 1024 };

@@ -18,6 +18,7 @@ from kvgrove.checkpoint import Checkpoint
 
 _MEMORY_BYTES = 2**29  # Far more than a CPU's caches hold.
 _TRIES = 5
+_ARITHMETIC = ("multiply_add", "bf16_dot", "int16_dot")
 
 
 def measure_limits(threads: int) -> dict[str, float] | None:
@@ -51,7 +52,7 @@ def measure_limits(threads: int) -> dict[str, float] | None:
             lambda i: kernel(parts[i].ctypes.data, size, streams, ctypes.byref(ctypes.c_uint64()))
         )
 
-    families = [name for name in ("multiply_add", "bf16_dot") if hasattr(kernels, name)]
+    families = [name for name in _ARITHMETIC if hasattr(kernels, name)]
     return {"flops": max(map(arithmetic, families)), "bytes": max(map(memory, (1, 2, 4, 8)))}
 
 

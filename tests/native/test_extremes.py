@@ -51,7 +51,7 @@ def run(program, count, width):
 
 
 def extreme_rows(depth):
-    """Flat, alternating, lone, random and empty rows, in 16 sizes from one power of two to the next."""
+    """Flat, alternating, lone, random and empty rows, in 16 sizes between two powers of two."""
     noise = np.random.default_rng(0).normal(size=depth)
     shapes = [np.ones(depth), (-1.0) ** np.arange(depth), np.eye(depth)[-1], noise, 0 * noise]
     return np.array([shape * (1 + step / 15.06) for step in range(16) for shape in shapes])
