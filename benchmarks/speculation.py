@@ -24,10 +24,11 @@ def passage_that_is_copied(
     engine: kvgrove.Engine, text: Iterator[int], count: int
 ) -> tuple[list[int], list[int]]:
     """A passage and the prompt to copy it. A small model strays from some, so try a few."""
-    again = engine.tokenize("\n\nThe same text again:\n\n", add_special_tokens=False)
+    title = engine.tokenize("Original:\n")
+    again = engine.tokenize("\n\nExact copy:\n", add_special_tokens=False)
     for _ in range(MOST_PASSAGES):
         passage = list(islice(text, LEAD_IN + count))
-        prompt = passage + again + passage[:LEAD_IN]
+        prompt = title + passage + again + passage[:LEAD_IN]
         if engine.generate(prompt, max_tokens=count, ignore_eos=True).tokens == passage[LEAD_IN:]:
             break
     return passage, prompt
