@@ -24,29 +24,37 @@ TINY = {
 }
 
 
+def uses_bf16(engine):
+    return engine._core.fingerprint.arithmetic.startswith("bf16")
+
+
 @pytest.mark.parametrize("name", TINY)
 def test_tiny_models(new_engine, tiny_model, name):
     folder = tiny_model(**TINY[name])
     reference = Reference(folder, random_ids(600))
 
-    portable = new_engine(folder, precision="portable").logits(reference.ids, last=600)
-    fastest = new_engine(folder).logits(reference.ids, last=600)
+    for precision in ("portable", "auto"):
+        engine = new_engine(folder, precision=precision)
+        errors = np.abs(engine.logits(reference.ids, last=600) - reference.logits())
 
-    # Logits spread by about 2. Rounding K and V to f16 costs 0.002; bf16 has 3 bits fewer and
-    # rounds activations too. A wrong position, mask or head costs about 1.
-    assert np.abs(portable - reference.logits()).mean() < 0.005
-    assert np.abs(portable - reference.logits()).max() < 0.1
-    assert np.abs(fastest - reference.logits()).mean() < 0.1
+        # Logits spread by about 2. Rounding K and V to f16 costs 0.002; bf16 has 3 bits fewer and
+        # rounds activations too. A wrong position, mask or head costs about 1.
+        if uses_bf16(engine):
+            assert errors.mean() < 0.1
+        else:
+            assert errors.mean() < 0.005
+            assert errors.max() < 0.1
 
 
 def assert_close(new_engine, folder, tokens, rope_scaling=None):
     reference = Reference(folder, natural_ids(folder, tokens), rope_scaling)
     checked = set()
-    for precision, most_kl, least_same in [("portable", 2e-4, 0.99), ("auto", 5e-4, 0.97)]:
+    for precision in ("portable", "auto"):
         engine = new_engine(folder, precision=precision, threads=2, rope_scaling=rope_scaling)
         if engine.fingerprint in checked:  # This CPU has one kind of arithmetic.
             continue
         checked.add(engine.fingerprint)
+        most_kl, least_same = (5e-4, 0.97) if uses_bf16(engine) else (2e-4, 0.99)
         found = agreement(engine, reference)
         for part in {0, tokens - 700}:  # A good start must not hide a bad end.
             kl, same = found.kl[part:].mean(), found.same_top[part:].mean()
