@@ -104,12 +104,11 @@ class Index:
 
     def closest(self, block: Block) -> Block | None:
         """The stored sibling that shares the longest start with `block`, if any shares a token."""
-        siblings = "SELECT CAST(tokens AS BLOB) FROM blocks WHERE parent = ?1 AND ready AND tokens"
+        siblings = "SELECT CAST(tokens AS BLOB) FROM blocks WHERE parent = ? AND ready AND tokens"
         neighbours = self.select(
-            f"SELECT ({siblings} >= ?2 ORDER BY tokens LIMIT 1),"
-            f" ({siblings} < ?2 ORDER BY tokens DESC LIMIT 1)",
-            block.parent,
-            block.packed,
+            f"SELECT ({siblings} >= ? ORDER BY tokens LIMIT 1),"
+            f" ({siblings} < ? ORDER BY tokens DESC LIMIT 1)",
+            *(block.parent, block.packed) * 2,  # Python 3.12.3 warns of numbered placeholders.
         )[0]
         found = (block.sibling(packed) for packed in neighbours if packed and len(packed) % 4 == 0)
         best = max(found, key=block.shared, default=None)
