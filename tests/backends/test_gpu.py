@@ -203,7 +203,8 @@ def test_a_step_waits_for_the_device_as_often_whatever_the_batch(new_engine, tin
         torch.cuda.set_sync_debug_mode("warn")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            engine.logits([random_ids(5000) + random_ids(3, seed + 1) for seed in range(count)])
+            # Of two prompts that go on with the same token, one would wait for a second step.
+            engine.logits([[*random_ids(5000), 10 + branch, 5, 6] for branch in range(count)])
         torch.cuda.set_sync_debug_mode("default")
         return len(caught)
 
@@ -236,7 +237,7 @@ def test_a_full_device_is_named_and_the_engine_works_on(new_engine, wide):
     used = torch.cuda.memory_allocated()
     for room in (20 * MIB, 160 * MIB, 400 * MIB):  # Too little for the pages, or for the step.
         with only(room):
-            with pytest.raises(kvgrove.CacheFull, match="out of memory") as kept:
+            with pytest.raises(kvgrove.Error, match="out of memory") as kept:
                 engine.logits(random_ids(16000, 1))
             engine.clear()
             assert torch.cuda.memory_allocated() - used < 4 * MIB, kept

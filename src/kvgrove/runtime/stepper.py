@@ -5,7 +5,7 @@ import threading
 
 from kvgrove.batch import Logits, Span
 from kvgrove.cache.budget import Budget
-from kvgrove.errors import CacheFull, Error, ModelError
+from kvgrove.errors import Error, ModelError
 from kvgrove.runtime.work import Work
 from kvgrove.scheduling.scheduler import Plan, Scheduler
 
@@ -57,9 +57,7 @@ class Stepper:
         except Exception as cause:
             with self.lock:
                 for work, _ in plan.parts:
-                    # Each gets an error of its own, since a `CacheFull` is given the reply so far.
-                    full = isinstance(cause, CacheFull)
-                    self.end(work, CacheFull(*cause.args) if full else step_failure(cause))
+                    self.end(work, step_failure(cause))
             return
         totals, row = logits.log_total.tolist(), 0
         with self.lock:
@@ -93,7 +91,8 @@ class Stepper:
 
 
 def step_failure(cause: Exception) -> Error:
-    error = Error(f"A step failed with {type(cause).__name__}: {cause}. The engine still works.")
+    named = f"A step failed with {type(cause).__name__}: {cause}."
+    error = Error(f"{cause if type(cause) is Error else named} The engine still works.")
     error.__cause__ = cause
     return error
 

@@ -13,7 +13,7 @@ from kvgrove.backends.transformers.device import return_memory, running_on, to_h
 from kvgrove.backends.transformers.plug import Plugged
 from kvgrove.backends.transformers.pool import Pool
 from kvgrove.batch import KvShape, Logits, Span
-from kvgrove.errors import ModelError
+from kvgrove.errors import CacheFull, ModelError
 
 
 class TransformersBackend:
@@ -34,6 +34,7 @@ class TransformersBackend:
     def run(self, spans: Sequence[Span]) -> Logits:
         if self._threads not in (None, torch.get_num_threads()):
             torch.set_num_threads(self._threads)
+        # Not `CacheFull`: that blames the request, and says that to try again is no use.
         with running_on(self._device):
             values, best, top, log_total = to_host(*_with_totals(self.forward(spans)))
         return Logits(values.numpy(), best.tolist(), top.numpy(), log_total.numpy())
@@ -54,7 +55,7 @@ class TransformersBackend:
             self.pool.read(page, first, out)
 
     def write_slots(self, page: int, first: int, state: NDArray[np.uint16]) -> None:
-        with running_on(self._device):
+        with running_on(self._device, if_full=CacheFull):
             self.pool.write(page, first, state)
 
     def release_pages(self, pages: Iterable[int]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvgrove.config import refuse
-from kvgrove.errors import CacheFull, InvalidRequest
+from kvgrove.errors import Error, InvalidRequest
 
 
 def read_device(device: object) -> torch.device:
@@ -50,14 +50,14 @@ def return_memory(device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def running_on(device: torch.device) -> Iterator[None]:
+def running_on(device: torch.device, if_full: type[Error] = Error) -> Iterator[None]:
     """Inference mode, in which a full device raises an error of ours."""
     try:
         with torch.inference_mode():
             yield
     except torch.OutOfMemoryError as error:
         traceback.clear_frames(error.__traceback__)  # Or whoever keeps the error keeps the tensors.
-        raise CacheFull(
+        raise if_full(
             f"The device {device} is out of memory. Call engine.clear(), free what else is on it, "
             "or load with a smaller memory or chunk_size."
         ) from error
