@@ -37,7 +37,8 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def own_cache_folder(tmp_path_factory, monkeypatch):
-    """No test, and no process it starts, reads or fills the user's disk tier."""
+    """No test, and no process it starts, reads or fills the user's disk tier or store."""
+    monkeypatch.delenv("KVGROVE_CACHE_URL", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / uuid.uuid4().hex))
 
 

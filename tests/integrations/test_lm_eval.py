@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.harness import TASK, run_task, write_task
-from kvgrove.errors import ContextOverflow
+from kvgrove.errors import ContextOverflow, InvalidRequest
 from tests.support.checks import work
 from tests.support.server import MODEL, STORY, serving
 
@@ -128,6 +128,17 @@ def test_generation_is_the_librarys_by_both_ways(engine):
         )
         assert remote.generate_until(asked) == expected
     assert new_model("kvgrove", pretrained=engine).generate_until(asked) == expected
+
+
+def test_a_stores_password_goes_in_the_environment_and_not_in_the_arguments(
+    tiny_folder, monkeypatch
+):
+    url = "valkey://:sesame@localhost/first"
+    with pytest.raises(InvalidRequest, match="KVGROVE_CACHE_URL"):
+        new_model("kvgrove", pretrained=str(tiny_folder), cache_url=url)
+    monkeypatch.setenv("KVGROVE_CACHE_URL", url)
+    with pytest.raises(InvalidRequest, match="cache_url names a database"):
+        new_model("kvgrove", pretrained=str(tiny_folder))
 
 
 def test_the_chat_template_is_hfs(engine, hf):

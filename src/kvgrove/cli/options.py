@@ -14,7 +14,7 @@ import typer
 import kvgrove
 from kvgrove.cli.text_files import STDIN, read_text
 from kvgrove.errors import InvalidRequest
-from kvgrove.storage.address import SecretUrl
+from kvgrove.storage.address import URL_VARIABLE, SecretUrl
 from kvgrove.storage.location import default_cache_dir
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def engine_flags(*, disk_by_default: bool) -> Callable[[Command], Command]:
             str,
             "URL",
             "Valkey or Redis tier that machines share, such as valkey://host:6379.",
-            envvar="KVGROVE_CACHE_URL",
+            envvar=URL_VARIABLE,
         ),
     ]
     if disk_by_default:

@@ -29,6 +29,7 @@ from kvgrove.api.core import Query
 from kvgrove.api.engine import Engine
 from kvgrove.api.job import Job
 from kvgrove.errors import ContextOverflow, InvalidRequest, ModelError
+from kvgrove.storage.address import given_or_ambient, refuse_password
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +56,9 @@ class KvgroveLM(TemplateLM):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         if not isinstance(pretrained, Engine):
-            pretrained = kvgrove.load(pretrained, **load_keywords)
+            url = load_keywords.pop("cache_url", None)
+            refuse_password(url, "lm-eval logs a model's arguments and saves them with the results")
+            pretrained = kvgrove.load(pretrained, cache_url=given_or_ambient(url), **load_keywords)
         elif load_keywords:
             raise InvalidRequest(f"The engine is loaded, so it cannot take {[*load_keywords]}.")
         self.engine = pretrained

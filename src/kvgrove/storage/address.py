@@ -8,6 +8,8 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from kvgrove.errors import InvalidRequest
 
+URL_VARIABLE = "KVGROVE_CACHE_URL"
+
 _FORM = (
     "Write it as valkey://[USER:PASSWORD@]HOST[:PORT][/DB], with valkeys:// for TLS, or as "
     "unix://[USER:PASSWORD@]/PATH. In a password, write / ? # % [ ] as %2F %3F %23 %25 %5B %5D."
@@ -53,6 +55,21 @@ def read_address(url: object) -> Address:
     except ValueError:
         flaw = f"has no valid host and port. {_FORM}"
     raise InvalidRequest(f"cache_url {flaw}")
+
+
+def given_or_ambient(url: str | None) -> str | None:
+    """For callers whose arguments are logged, and so can hold no password."""
+    if url is None and (ambient := os.environ.get(URL_VARIABLE)):
+        return SecretUrl(ambient)
+    return url
+
+
+def refuse_password(url: object, reason: str) -> None:
+    if "@" in str(url):
+        raise InvalidRequest(
+            f"{reason}, so cache_url may hold no password. Put the URL in the environment "
+            f"variable {URL_VARIABLE}, and change the password."
+        )
 
 
 def _parse(parts: SplitResult) -> Address:
