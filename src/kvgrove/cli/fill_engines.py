@@ -54,12 +54,12 @@ def open_filler(
         return
     from kvgrove.cluster.fill_replica import Order
     from kvgrove.cluster.session import ray_session
-    from kvgrove.cluster.shares import threads_of_each
+    from kvgrove.cluster.shares import threads_of_each, with_whole_paths
 
     is_private = replicas.ray_address is None
     threads = threads_of_each(flags.keywords, replicas.count, one_machine=is_private)
-    flags = _from_any_folder(flags)
-    order = Order(flags.model, flags.keywords, threads, template, engine.fingerprint)
+    model, keywords = with_whole_paths(flags.model, flags.keywords)
+    order = Order(model, keywords, threads, template, engine.fingerprint)
     engine.close()
     with ExitStack() as stack:
         # Ray prints its news to stdout, where they would land among the rows.
@@ -75,12 +75,3 @@ def open_filler(
             lambda: "waiting for the replicas",
             lambda: pool.start_seconds,
         )
-
-
-def _from_any_folder(flags: EngineFlags) -> EngineFlags:
-    """The workers of the user's cluster have a current folder of their own."""
-    model = os.path.abspath(flags.model) if os.path.exists(flags.model) else flags.model
-    keywords = dict(flags.keywords)
-    if folder := keywords.get("cache_dir"):
-        keywords["cache_dir"] = os.path.abspath(os.path.expanduser(folder))
-    return EngineFlags(model, keywords)

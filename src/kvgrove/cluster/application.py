@@ -6,10 +6,11 @@ from typing import Any
 
 from kvgrove.api.loading import load
 from kvgrove.cluster.deployments import bind_engines, bind_front
-from kvgrove.cluster.shares import threads_of_each
+from kvgrove.cluster.shares import needs_of_each, threads_of_each
 from kvgrove.config import flag, refuse, whole_number
 from kvgrove.errors import InvalidRequest
 from kvgrove.server.settings import Limits, Settings
+from kvgrove.storage.address import refuse_password
 
 __all__ = ["build"]
 
@@ -30,11 +31,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
         raise refuse("model", model, "a hub name, or a folder or GGUF file that every node has")
     if not isinstance(aliases, list) or not all(isinstance(alias, str) for alias in aliases):
         raise refuse("aliases", aliases, "a list of names")
-    if "@" in str(keywords.get("cache_url")):
-        raise InvalidRequest(
-            "Ray logs an application's arguments, so 'cache_url' may hold no password. "
-            "Put the URL in the environment variable KVGROVE_CACHE_URL, and change the password."
-        )
+    refuse_password(keywords.get("cache_url"), "Ray logs an application's arguments")
     replicas = whole_number("replicas", arguments.get("replicas", 1), 1)
     settings = Settings(
         allow_remote=flag("allow_remote", arguments.get("allow_remote", False)),
@@ -42,4 +39,5 @@ def build(arguments: Mapping[str, Any]) -> Any:
         limits=Limits(queue=whole_number("queue", arguments.get("queue", Limits.queue), 1)),
     )
     threads = threads_of_each(keywords, replicas, one_machine=False)
-    return bind_front(bind_engines(model, keywords, replicas, threads, settings), settings)
+    needs = needs_of_each(keywords, threads, one_machine=False)
+    return bind_front(bind_engines(model, keywords, replicas, needs, settings), settings)

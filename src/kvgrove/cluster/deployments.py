@@ -25,6 +25,7 @@ from kvgrove.errors import InvalidRequest
 from kvgrove.server.access import check_settings
 from kvgrove.server.run import keep_prompts_out_of_the_log
 from kvgrove.server.settings import Settings
+from kvgrove.storage.address import given_or_ambient
 
 QUIET = {"log_level": "ERROR", "enable_access_log": False}
 _NO_LIMIT = 1_000_000  # The front keeps the queue. Serve's limit of 5 would starve the batches.
@@ -32,13 +33,17 @@ _ROLL_CALL_SECONDS = 5
 
 
 def bind_engines(
-    model: str, keywords: Mapping[str, Any], replicas: int, threads: int, settings: Settings
+    model: str,
+    keywords: Mapping[str, Any],
+    replicas: int,
+    needs: Mapping[str, int],
+    settings: Settings,
 ) -> Any:
     deployment = serve.deployment(
         EngineDeployment,
         name="Engines",
         num_replicas=replicas,
-        ray_actor_options={"num_cpus": threads},
+        ray_actor_options=dict(needs),
         max_ongoing_requests=_NO_LIMIT,
         max_constructor_retry_count=2,
         health_check_period_s=1,
@@ -48,7 +53,7 @@ def bind_engines(
         request_router_config=RequestRouterConfig(request_router_class=NamedReplicaRouter),
         logging_config=QUIET,
     )
-    return deployment.bind(model, dict(keywords), threads, replace(settings, api_keys=()))
+    return deployment.bind(model, dict(keywords), needs["num_cpus"], replace(settings, api_keys=()))
 
 
 def bind_front(engines: Any, settings: Settings) -> Any:
@@ -57,6 +62,7 @@ def bind_front(engines: Any, settings: Settings) -> Any:
         name="Front",
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=_NO_LIMIT,
+        max_constructor_retry_count=1,
         graceful_shutdown_timeout_s=settings.limits.drain_seconds,
         logging_config=QUIET,
     )
@@ -70,8 +76,7 @@ class EngineDeployment:
         _listen_as_the_node_does()
         keep_prompts_out_of_the_log()
         self._closing = contextlib.ExitStack()
-        # A password is better kept in a node's environment than in a config file.
-        keywords = {"cache_url": os.environ.get("KVGROVE_CACHE_URL") or None, **keywords}
+        keywords = {**keywords, "cache_url": given_or_ambient(keywords.get("cache_url"))}
         engine = self._closing.enter_context(load_replica(model, keywords, threads))
         own_id = serve.get_replica_context().replica_id.unique_id
         self._replica = Replica(engine, settings.aliases, settings.limits, own_id)

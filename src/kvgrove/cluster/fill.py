@@ -1,7 +1,6 @@
 """`kvgrove fill --replicas`: shards of rows through a pool of engines on Ray Data, in order."""
 
 import logging
-import math
 import os
 import pickle
 import time
@@ -20,6 +19,7 @@ from kvgrove.api.scores import LowMassWarning
 from kvgrove.api.template import parse_template
 from kvgrove.cluster.fill_replica import Filled, Ledger, Order, Replica, SentRow, Shard, Values
 from kvgrove.cluster.fill_shards import cut_rounds
+from kvgrove.cluster.shares import needs_of_each, warn_if_crowded
 
 
 class Pool:
@@ -29,11 +29,8 @@ class Pool:
         _configure()
         self._order = order
         self._replicas = replicas
-        self._needs: dict[str, Any] = {"num_cpus": order.threads}
-        if not is_private:
-            if str(order.keywords.get("device")).startswith("cuda"):
-                self._needs["num_gpus"] = 1
-            self._warn_if_crowded()
+        self._needs = needs_of_each(order.keywords, order.threads, one_machine=is_private)
+        warn_if_crowded(self._needs, replicas, ray.nodes())
         self._no_deaths = ray.put({})  # A restart of the ledger reads it again.
         self._ledger = _start_ledger(self._no_deaths)
         self.start_seconds = 0.0  # From the call of `fill` until a replica began its rows.
@@ -75,22 +72,6 @@ class Pool:
         finally:
             executor.shutdown(force=True)
             executor.join()
-
-    def _warn_if_crowded(self) -> None:
-        """It is no error, since a cluster may grow."""
-        cpus, gpus = self._needs["num_cpus"], self._needs.get("num_gpus")
-        machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        room = sum(
-            int(min(has.get("CPU", 0) // cpus, has.get("GPU", 0) if gpus else math.inf))
-            for has in machines
-        )
-        if room < self._replicas:
-            warnings.warn(
-                f"The cluster has room for {room} of the {self._replicas} replicas, and the rest "
-                "will wait. Add machines, or lower --replicas or --threads.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
 
 def _start_ledger(counts: "ray.ObjectRef[Any]") -> Any:

@@ -8,9 +8,8 @@ from ray.serve.request_router import RequestRouter
 class NamedReplicaRouter(RequestRouter):  # type: ignore[misc]
     """The first argument names the replica. If that has gone, any other will say so."""
 
-    queue_len_response_deadline_s = (
-        5  # Serve's 0.1 is too short for a machine whose cores are busy.
-    )
+    # Serve's 0.1 is too short for a machine whose cores are busy.
+    queue_len_response_deadline_s = 5
 
     async def choose_replicas(
         self, candidate_replicas: list[Any], pending_request: Any = None

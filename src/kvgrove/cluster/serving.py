@@ -6,14 +6,19 @@ import logging
 import os
 import re
 import secrets
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kvgrove.cluster.front import Front
 from kvgrove.cluster.session import ray_session
-from kvgrove.cluster.shares import load_replica, threads_of_each
+from kvgrove.cluster.shares import (
+    load_replica,
+    needs_of_each,
+    threads_of_each,
+    warn_if_crowded,
+    with_whole_paths,
+)
 from kvgrove.errors import Error
 from kvgrove.server.access import check_settings
 from kvgrove.server.run import build_server, listen, serve_until_stopped
@@ -35,6 +40,7 @@ def serve_replicas(
 ) -> None:
     """Serve until SIGTERM or SIGINT. Then finish the running requests and stop the replicas."""
     check_settings(settings)
+    os.environ.pop("KVGROVE_API_KEYS", None)  # Or the processes of a private Ray would inherit it.
     threads = threads_of_each(plan.keywords, plan.replicas, one_machine=plan.ray_address is None)
     with listen(settings.host, port) as listener, contextlib.ExitStack() as stopping:
         if plan.ray_address is None:
@@ -42,39 +48,34 @@ def serve_replicas(
             load_replica(plan.model, plan.keywords, threads).close()
         else:
             settings = replace(settings, aliases=(*settings.aliases, plan.model))
-            plan = _with_whole_paths(plan)
+            model, keywords = with_whole_paths(plan.model, plan.keywords)
+            plan = replace(plan, model=model, keywords=keywords)
         with (
             ray_session(plan.ray_address, cpus=plan.replicas * threads),
-            _deployed(plan, threads, settings) as front,
+            _deployed(plan, threads, settings, stopping) as front,
         ):
             server = build_server(front, front.create_app())
             name = f"{plan.replicas} replica{'s' * (plan.replicas > 1)} of {plan.model}"
             serve_until_stopped(server, listener, name, announce)
-            # There Ray reports the end of Serve's controller as a failure.
-            stopping.enter_context(contextlib.redirect_stdout(io.StringIO()))
 
 
 @contextlib.contextmanager
-def _deployed(plan: Plan, threads: int, settings: Settings) -> Iterator[Front]:
+def _deployed(
+    plan: Plan, threads: int, settings: Settings, stopping: contextlib.ExitStack
+) -> Iterator[Front]:
     import ray
     from ray import serve
 
     from kvgrove.cluster.deployments import QUIET, ServeTransport, bind_engines
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    needed, offered = plan.replicas * threads, ray.cluster_resources().get("CPU", 0)
-    if needed > offered:
-        warnings.warn(
-            f"The replicas need {needed} CPUs and the cluster has {offered:g}. Waiting for it to "
-            "grow. If it cannot, ask for fewer --replicas or --threads.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+    needs = needs_of_each(plan.keywords, threads, one_machine=plan.ray_address is None)
+    warn_if_crowded(needs, plan.replicas, ray.nodes())
     was_running = _serve_is_running()
     if not was_running:
         serve.start(proxy_location="Disabled", logging_config=QUIET)
     name = f"kvgrove-{secrets.token_hex(4)}"
-    engines = bind_engines(plan.model, plan.keywords, plan.replicas, threads, settings)
+    engines = bind_engines(plan.model, plan.keywords, plan.replicas, needs, settings)
     handle = None
     try:
         try:
@@ -86,6 +87,8 @@ def _deployed(plan: Plan, threads: int, settings: Settings) -> Iterator[Front]:
             raise Error(f"A replica could not start. {reason}") from None
         yield Front(ServeTransport(handle), settings)
     finally:
+        # There Ray reports the end of Serve's controller as a failure.
+        stopping.enter_context(contextlib.redirect_stdout(io.StringIO()))
         if handle is not None or plan.ray_address is not None:
             serve.delete(name)  # Each replica flushes its tiers.
         if plan.ray_address is not None and not was_running and not serve.status().applications:
@@ -97,12 +100,3 @@ def _serve_is_running() -> bool:
 
     actors = ray.util.list_named_actors(all_namespaces=True)
     return {"name": "SERVE_CONTROLLER_ACTOR", "namespace": "serve"} in actors
-
-
-def _with_whole_paths(plan: Plan) -> Plan:
-    """The processes of another's Ray have another working folder."""
-    keywords = dict(plan.keywords)
-    if keywords.get("cache_dir") is not None:
-        keywords["cache_dir"] = os.path.abspath(os.path.expanduser(keywords["cache_dir"]))
-    model = os.path.abspath(plan.model) if os.path.exists(plan.model) else plan.model
-    return replace(plan, model=model, keywords=keywords)

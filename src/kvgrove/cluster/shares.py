@@ -1,6 +1,9 @@
 """A replica's share of its machine. Given `threads` and `memory` count for each replica."""
 
-from collections.abc import Mapping
+import math
+import os
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kvgrove.api import machine
@@ -23,6 +26,41 @@ def threads_of_each(keywords: Mapping[str, Any], replicas: int, *, one_machine: 
     if keywords.get("threads") is not None:
         return whole_number("threads", keywords["threads"], 1, 1024)
     return max(1, machine.physical_cores() // replicas) if one_machine else 1
+
+
+def needs_of_each(
+    keywords: Mapping[str, Any], threads: int, *, one_machine: bool
+) -> dict[str, Any]:
+    """The options of a replica's actor. On one machine the replicas share the GPU."""
+    takes_gpu = not one_machine and str(keywords.get("device")).startswith("cuda")
+    return {"num_cpus": threads} | ({"num_gpus": 1} if takes_gpu else {})
+
+
+def warn_if_crowded(
+    needs: Mapping[str, int], replicas: int, nodes: Iterable[Mapping[str, Any]]
+) -> None:
+    """It is no error, since a cluster may grow. `nodes` are as `ray.nodes` lists them."""
+    machines = [node["Resources"] for node in nodes if node["Alive"]]
+    cpus, takes_gpu = needs["num_cpus"], "num_gpus" in needs
+    room = sum(
+        int(min(has.get("CPU", 0) // cpus, has.get("GPU", 0) if takes_gpu else math.inf))
+        for has in machines
+    )
+    if room < replicas:
+        warnings.warn(
+            f"The cluster has room for {room} of the {replicas} replicas, and the rest will wait. "
+            "Add machines, or lower --replicas or --threads.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def with_whole_paths(model: str, keywords: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The workers of the user's cluster have a current folder of their own."""
+    keywords = dict(keywords)
+    if keywords.get("cache_dir") is not None:
+        keywords["cache_dir"] = os.path.abspath(os.path.expanduser(keywords["cache_dir"]))
+    return os.path.abspath(model) if os.path.exists(model) else model, keywords
 
 
 def load_replica(model: str, keywords: Mapping[str, Any], threads: int) -> Engine:
