@@ -188,6 +188,17 @@ def test_a_stream_that_has_begun_ends_in_an_error(new_front, route):
         list(stream)
 
 
+def test_an_answer_without_an_end_is_an_error_and_no_hang(new_front):
+    front, transport, _ = new_front()
+
+    async def break_off(replica_id, question):
+        yield [{"type": "http.response.start", "status": 200, "headers": []}]
+
+    transport.ask = break_off
+    assert "broke off" in refusal(front.send("/v1/completions", prompt="a"), 503)["message"]
+    assert front.service.queued == 0
+
+
 def test_without_a_replica_it_says_so_and_then_recovers(new_front):
     front, transport, engines = new_front(stall_seconds=0.3)
     transport.replicas.clear()

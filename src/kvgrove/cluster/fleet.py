@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 _ATTEMPTS = 3  # A request that kills its replica must not kill them all.
 _POLL_SECONDS = 1
+_POLLED_A_SECOND = 50  # Replicas. With more, the roll call would take the time of the requests.
 _BYTES_OF_A_TOKEN = 8  # Generous: to forget what a replica holds is the costlier mistake.
 
 
@@ -132,7 +133,7 @@ class Fleet:
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(max(_POLL_SECONDS, len(self.members) / _POLLED_A_SECOND))
             try:
                 await self._refresh()
             except Exception:

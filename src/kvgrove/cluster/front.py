@@ -152,6 +152,8 @@ class _Relay:
             self._messages.put_nowait(Refusal(499, "The client closed the connection."))
         elif isinstance(error := task.exception(), Exception):
             self._messages.put_nowait(refusal_for(error))
+        else:
+            self._messages.put_nowait(unavailable("The replica broke off this answer."))
 
     async def _next(self) -> Message:
         message = await self._messages.get()
