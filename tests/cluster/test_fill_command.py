@@ -189,12 +189,14 @@ def test_a_terminal_gets_the_same_table(fill):
 @pytest.mark.parametrize("end", ["closed pipe", "SIGTERM", "SIGKILL"])
 def test_no_process_outlives_the_command(fill, end):
     write_rows(5000)
-    with start([*fill, "rows.csv", *TWO]) as process:
+    with start([*fill, "rows.csv", *TWO], start_new_session=True) as process:
         assert process.stdout.read(500)
         if end == "closed pipe":
             process.stdout.close()
+        elif end == "SIGTERM":
+            os.killpg(process.pid, signal.SIGTERM)  # As `timeout` does.
         else:
-            process.send_signal(getattr(signal, end))
+            process.kill()
         status = process.wait(120)
         wait_until(lambda: not processes_left(), 120)
         assert b"Traceback" not in process.stderr.read()

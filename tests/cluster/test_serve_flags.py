@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,7 @@ def serve(tiny_folder, monkeypatch):
         pytest.fail("It went on to Ray.")
 
     monkeypatch.setattr(session, "find_spec", lambda name: True)
+    monkeypatch.setattr(session, "version", lambda name: session.RAY_VERSION)
     monkeypatch.setattr(session, "_start", no_ray)
     monkeypatch.setattr(session, "_join", no_ray)
     return lambda *flags: run_here(["serve", "-m", tiny_folder, "--port", 0, *flags])
@@ -46,9 +48,17 @@ def test_an_address_without_a_ray_is_named(serve):
         assert_refused(serve("--replicas", 2, "--ray-address", address), "No Ray answers", address)
 
 
-def test_a_missing_extra_is_named(serve, monkeypatch):
-    monkeypatch.setattr(session, "find_spec", lambda name: name != "ray")
+@pytest.mark.parametrize("missing", ["ray", "pyarrow"])
+def test_a_missing_extra_is_named(serve, monkeypatch, missing):
+    monkeypatch.setattr(session, "find_spec", lambda name: name != missing)
     assert_refused(serve("--replicas", 2), "'.[cluster]'")
+
+
+def test_only_the_ray_of_the_extra_is_started(serve, monkeypatch):
+    monkeypatch.setattr(session, "version", lambda name: "2.9.0")
+    assert_refused(serve("--replicas", 2), session.RAY_VERSION)
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    assert f'"ray[data,serve]=={session.RAY_VERSION}"' in project
 
 
 def test_nothing_imports_ray_before_its_session():

@@ -1,5 +1,6 @@
 """Replicas on a Ray that is already running: from the command, and from a config file."""
 
+import ast
 import contextlib
 import os
 import random
@@ -15,7 +16,7 @@ import pytest
 
 from tests.support import network
 from tests.support.checks import wait_until
-from tests.support.replicas import KVGROVE, Command, client_of, metric, own_ray
+from tests.support.replicas import KVGROVE, Command, client_of, commands_known_to, metric, own_ray
 from tests.support.server import ENDLESS, bearer, refusal, user
 
 pytestmark = pytest.mark.ray
@@ -40,7 +41,7 @@ def serve_command(ray, tmp_path, *flags):
     _, address, environment = ray
     token = {name: environment[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
     command = [*KVGROVE, "serve", "--replicas", 2, "--ray-address", address, "--port", 0, *flags]
-    watched = [*network.watched(tmp_path / "calls"), *command]
+    watched = ["env", "--default-signal=HUP", *network.watched(tmp_path / "calls"), *command]
     return Command(watched, tmp_path / "output", token)
 
 
@@ -52,8 +53,9 @@ def test_requests_go_to_their_prefix_and_a_hot_one_spreads(ray, tiny_folder, new
     reusable = LENGTH * (len(prompts) - 8)
     round_robin = sum(reply.cached_tokens for reply in replies) / reusable
 
+    flags = ["-m", tiny_folder, "--memory", MEMORY, "--api-key", "key"]
     with (
-        serve_command(ray, tmp_path, "-m", tiny_folder, "--memory", MEMORY) as command,
+        serve_command(ray, tmp_path, *flags) as command,
         client_of(command.wait_for(r"Serving .* at (\S+)\n")[1]) as served,
         ThreadPoolExecutor(8) as clients,
     ):
@@ -76,7 +78,9 @@ def test_requests_go_to_their_prefix_and_a_hot_one_spreads(ray, tiny_folder, new
         assert len(shares) == 2
         assert min(shares) >= 20
 
-        os.kill(command.process.children()[0].pid, signal.SIGINT)
+        assert set(ast.literal_eval(commands_known_to(ray[0]))) == {"kvgrove"}
+
+        os.kill(command.process.children()[0].pid, signal.SIGHUP)  # The terminal closes.
         assert command.process.wait(60) == 0
         assert command.output.count("\n") == 1, command.output
     wait_until(lambda: not ray[0].engines())
@@ -84,11 +88,37 @@ def test_requests_go_to_their_prefix_and_a_hot_one_spreads(ray, tiny_folder, new
 
 
 @pytest.mark.slow
-def test_a_model_that_the_replicas_cannot_load_is_named(ray, tmp_path):
-    with serve_command(ray, tmp_path, "-m", tmp_path) as command:
+def test_auto_finds_the_ray_and_a_model_that_its_replicas_cannot_load_is_named(ray, tmp_path):
+    with serve_command(ray, tmp_path, "-m", tmp_path, "--ray-address", "auto") as command:
         assert command.process.wait(180) == 2
-        assert "A replica could not start" in command.output.splitlines()[-1]
-        assert "config.json" in command.output.splitlines()[-1]
+        [line] = command.output.splitlines()
+    assert "A replica could not start" in line
+    assert "config.json" in line
+
+
+@pytest.mark.slow
+def test_a_front_without_keys_and_a_second_front_are_refused(ray):
+    code = """
+import sys, ray
+from ray import serve
+from kvgrove.cluster.deployments import bind_front
+from kvgrove.server.settings import Settings
+
+ray.init(sys.argv[1], log_to_driver=False)
+serve.start(proxy_location="Disabled")
+front = bind_front(None, Settings())._bound_deployment
+no_keys = {"num_cpus": 0, "runtime_env": {"env_vars": {"KVGROVE_API_KEYS": ""}}}
+for options in ({"ray_actor_options": no_keys}, {"num_replicas": 2}):
+    try:
+        serve.run(front.options(**options).bind(None, Settings()), route_prefix=None)
+    except RuntimeError:
+        print(serve.status().applications["default"].deployments["Front"].message)
+serve.shutdown()
+"""
+    _, address, environment = ray
+    said = subprocess.check_output([sys.executable, "-c", code, address], env=environment)
+    assert b"Set KVGROVE_API_KEYS" in said
+    assert b"there can be only one" in said
 
 
 def test_the_example_config_file_serves(ray, tiny_folder, tmp_path):

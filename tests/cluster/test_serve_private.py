@@ -1,7 +1,10 @@
 """One life of `kvgrove serve --replicas 2` on a private Ray, with a store, keys and a watcher."""
 
+import contextlib
 import json
+import os
 import signal
+import site
 import socket
 import subprocess
 import sys
@@ -32,16 +35,22 @@ def test_a_replica_dies_under_load_and_nothing_leaks(tiny_folder, engine, tmp_pa
         Command(
             [*network.watched(calls), *KVGROVE, "serve", *flags, "--cache-url", store.url],
             tmp_path / "output",
+            {"KVGROVE_API_KEYS": KEY},
         ) as command,
         client_of(command.wait_for(r"Serving 2 replicas .* at (\S+)\n")[1]) as served,
     ):
         refusal(served.send("/v1/completions", prompt="a"), 401)
         leave_in_the_middle(served)
         kill_a_replica(command, served, engine)
-        folder = Path(kvgrove_of(command).children()[0].environ()["HOME"])  # Ray's logs are there.
+        environment = kvgrove_of(command).children()[0].environ()
+        assert KEY not in environment.values()
+        folder = Path(environment["HOME"])  # Ray's logs are there.
+        assert folder.stat().st_mode & 0o077 == 0
+        assert environment["PYTHONUSERBASE"] == site.getuserbase()
         assert_no_secret_under(folder)
         stop_in_good_order(command, served)
         assert not folder.exists()
+    assert "Traceback" not in command.output
     assert KEY not in command.output
     assert PASSWORD not in command.output
     network.assert_kept_to_itself(calls)
@@ -107,11 +116,11 @@ def assert_no_secret_under(folder):
 
 
 def stop_in_good_order(command, served):
-
     body = {"prompt": "the", "max_tokens": 1000, "ignore_eos": True, "stream": True}
     with served.http.stream("POST", "/v1/completions", json=body, headers=bearer(KEY)) as stream:
-        command.family()
-        kvgrove_of(command).send_signal(signal.SIGTERM)
+        for process in set(command.family()) - {command.process}:  # As systemd does.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGTERM)
         assert stream.read().endswith(b"data: [DONE]\n\n")
     assert command.process.wait(60) == 0
     assert command.family() == []
@@ -129,6 +138,18 @@ def test_a_signal_during_the_start_leaves_nothing(tiny_folder, tmp_path, number,
         assert command.process.wait(60) == 128 + number
         assert command.family() == []
         assert "Traceback" not in command.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("address", "words"), [("", "finds no Ray"), ("127.0.0.1:4321", "No Ray answers")]
+)
+def test_auto_without_a_living_ray_is_refused(tmp_path, address, words):
+    flags = ["--replicas", 1, "--port", 0, "--ray-address", "auto"]
+    environment = {"RAY_ADDRESS": address, "RAY_TMPDIR": str(tmp_path)}
+    with Command([*KVGROVE, "serve", *flags], tmp_path / "output", environment) as command:
+        assert command.process.wait(60) == 2
+        assert words in command.output
 
 
 def test_the_watcher_sees_a_grandchild_and_objects_to_a_port_that_nobody_gave(tmp_path):

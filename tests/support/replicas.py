@@ -24,7 +24,8 @@ with ray_session(None, cpus=int(sys.argv[1])):
     import ray
 
     print(json.dumps([ray.get_runtime_context().gcs_address, dict(os.environ)]), flush=True)
-    sys.stdin.read()
+    for _ in sys.stdin:
+        print("Jobs:", [job["Entrypoint"] for job in ray._private.state.jobs()], flush=True)
 """
 
 
@@ -80,6 +81,13 @@ def own_ray(folder, cpus, prefix=()):
         yield head, *json.loads(head.wait_for(r'(?m)^(\["127.*)\n')[1])
         head.process.stdin.close()
         head.process.wait(60)
+
+
+def commands_known_to(head):
+    """The command lines of its jobs, as a dashboard would show them."""
+    head.process.stdin.write(b"\n")
+    head.process.stdin.flush()
+    return head.wait_for(r"Jobs: (.*)\n")[1]
 
 
 @contextlib.contextmanager

@@ -5,11 +5,13 @@ import logging
 import os
 import secrets
 import signal
+import site
 import socket
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,9 +19,22 @@ from urllib.parse import urlsplit
 
 from kvgrove.errors import Error, InvalidRequest
 
+RAY_VERSION = "2.61.0"  # Another may call out in other ways, and lack the private names used here.
+_PACKAGES = (
+    "ray",
+    "grpc",
+    "pandas",
+    "pyarrow",
+    "psutil",
+    "fastapi",
+    "uvicorn",
+    "prometheus_client",
+)
+
 # Ray reads these when it is imported, here and in each process that it starts.
 _ALWAYS = {
     # Otherwise Ray opens a socket toward a public DNS server, to learn this machine's address.
+    # A driver that joins a cluster has no need of it: it takes its node's address from the head.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DATA_USAGE_DISABLED": "1",  # It would ask a Prometheus on port 9090.
@@ -39,14 +54,14 @@ _PRIVATE = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
-_LONGEST_TEMPORARY_FOLDER = 20  # Ray puts sockets far below it, and their paths end at 107 bytes.
+_LONGEST_TEMPORARY_FOLDER = 18  # Ray puts sockets far below it, and their paths end at 107 bytes.
 
 
 def check_installed() -> None:
-    if not all(map(find_spec, ("ray", "psutil", "fastapi", "uvicorn", "prometheus_client"))):
+    if not all(map(find_spec, _PACKAGES)) or version("ray") != RAY_VERSION:
         raise InvalidRequest(
-            "--replicas needs the 'cluster' extra. In kvgrove's folder, run: "
-            "pip install '.[cluster]'"
+            f"--replicas needs the 'cluster' extra, with its Ray {RAY_VERSION}. "
+            "In kvgrove's folder, run: pip install '.[cluster]'"
         )
 
 
@@ -58,7 +73,7 @@ def ray_session(address: str | None, *, cpus: int) -> Iterator[None]:
     SystemExit, so that the block is left in good order.
     """
     check_installed()
-    if address is not None:
+    if address is not None and address != "auto":
         _check_reachable(address)
     if "ray" in sys.modules:
         raise Error("Ray was imported before kvgrove could turn off its calls to other hosts.")
@@ -85,11 +100,13 @@ def _start(stack: contextlib.ExitStack, cpus: int) -> None:
     import psutil
     import ray
 
+    _hide_command_line()
     stack.callback(_stop, set(psutil.Process().children(recursive=True)))
     # Without this file in its HOME, Ray's head asks the cloud's metadata servers where it runs.
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
     users_home = str(Path.home())
-    with _environment({"HOME": folder}):
+    home = {"HOME": folder, "PYTHONUSERBASE": site.getuserbase()}  # For `pip install --user`.
+    with _environment(home), _children_deaf_to_sigterm():
         ray.init(
             "local",
             num_cpus=cpus,
@@ -97,7 +114,7 @@ def _start(stack: contextlib.ExitStack, cpus: int) -> None:
             include_dashboard=False,
             logging_level=logging.ERROR,
             runtime_env={"env_vars": {"HOME": users_home}},
-            _temp_dir=folder,
+            _temp_dir=f"{folder}/r",  # Ray opens this one to all users.
         )
 
 
@@ -108,6 +125,9 @@ def _stop(not_ours: set[Any]) -> None:
 
     with _handling(signal.SIGINT, signal.SIG_IGN), _handling(signal.SIGTERM, signal.SIG_IGN):
         ours = set(psutil.Process().children(recursive=True)) - not_ours
+        if node := ray._private.worker._global_node:  # It would wait for each to heed SIGTERM.
+            kill = node.kill_all_processes
+            node.kill_all_processes = lambda **how: kill(**how | {"allow_graceful": False})
         ray.shutdown(wait_for_processes=True)
         for process in ours:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -118,9 +138,17 @@ def _stop(not_ours: set[Any]) -> None:
 def _join(stack: contextlib.ExitStack, address: str) -> None:
     import ray
 
+    if address == "auto":
+        address = _find_address()
+        _check_reachable(address)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        # A terminal that closes would leave the replicas on the cluster.
+        stack.enter_context(_handling(signal.SIGHUP, _terminate))
+    _hide_command_line()
     stack.callback(ray.shutdown)
     try:
-        ray.init(address, logging_level=logging.ERROR)
+        # With `log_to_driver`, Serve would print the output of everyone's jobs.
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
         raise InvalidRequest(
             f"Cannot join the Ray at {address}: {error.__cause__ or error} "
@@ -128,10 +156,27 @@ def _join(stack: contextlib.ExitStack, address: str) -> None:
         ) from None
 
 
+def _hide_command_line() -> None:
+    """The head stores and shows that of each job, and it may hold keys and a password."""
+    import ray
+
+    ray._private.utils.get_entrypoint_name = lambda: "kvgrove"
+
+
+def _find_address() -> str:
+    from ray._private.services import canonicalize_bootstrap_address
+
+    with contextlib.suppress(ConnectionError, ValueError):
+        if address := canonicalize_bootstrap_address("auto"):
+            return str(address)
+    raise InvalidRequest(
+        "--ray-address auto finds no Ray, on this machine or in RAY_ADDRESS. Run the command on "
+        "one of your cluster's machines, or leave out --ray-address to use this one alone."
+    )
+
+
 def _check_reachable(address: str) -> None:
     """Ray itself would try for minutes."""
-    if address == "auto":
-        return
     try:
         parts = urlsplit(f"//{address}")
         if not (parts.hostname and parts.port and parts.netloc == address) or "@" in address:
@@ -148,6 +193,10 @@ def _check_reachable(address: str) -> None:
         ) from None
 
 
+def _terminate(number: int, frame: object) -> None:
+    signal.raise_signal(signal.SIGTERM)
+
+
 def _exit(number: int, frame: object) -> None:
     sys.exit(128 + number)
 
@@ -162,6 +211,16 @@ def _handling(number: int, handler: Any) -> Iterator[None]:
         yield
     finally:
         signal.signal(number, before or signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _children_deaf_to_sigterm() -> Iterator[None]:
+    """systemd and `timeout` signal all processes at once. The command needs Ray to the last."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextlib.contextmanager
