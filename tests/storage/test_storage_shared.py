@@ -8,7 +8,6 @@ import pytest
 
 from benchmarks import shared_store
 from kvgrove.runtime import tiers
-from kvgrove.storage.connection import Connection
 from tests.support.checks import assert_same_bits, wait_until
 from tests.support.commands import run_here
 from tests.support.stored import block_files, run_python
@@ -53,6 +52,8 @@ def test_a_hit_is_exact_to_the_token(shared, share, reused, kept, more, hit):
 
 
 def test_blocks_are_fetched_many_to_a_round_trip(shared, share, reused, monkeypatch):
+    from kvgrove.storage.connection import Connection  # The core's tests run without valkey.
+
     prompt, batches, send = random_ids(640), [], Connection.send
 
     def note(self, commands, size=0):
