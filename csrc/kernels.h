@@ -26,6 +26,7 @@ constexpr int kBlockSize = 32;  // Values that are quantised together, in weight
 constexpr int kNestSize = 256;  // Weights whose blocks' scales are quantised together.
 
 constexpr int kRunSize = 256;  // Products of int16 that are added as whole numbers.
+constexpr int kScalesBytes = kPanelWidth * sizeof(float);  // Before the codes of an int16 panel.
 
 // The targets of a family give the same bits. They multiply float32, pairs of bf16, or pairs of
 // int16.

@@ -31,9 +31,9 @@ Weights describe_weights(const void* data, WeightType type, int depth, int colum
   require(depth > 0 && depth % run.values == 0 && depth <= kMaxWidth && columns > 0 &&
               columns <= 1 << 26,
           "a matrix's shape is out of range");
-  const int scale_bytes = type == WeightType::kInt16 ? sizeof(float) : 0;
+  const int scale_bytes = type == WeightType::kInt16 ? kScalesBytes : 0;
   const ptrdiff_t panel_bytes =
-      (ptrdiff_t{depth / run.values} * run.bytes + scale_bytes) * kPanelWidth;
+      ptrdiff_t{depth / run.values} * run.bytes * kPanelWidth + scale_bytes;
   return {{data, type, divide_up(columns, kPanelWidth), depth, panel_bytes}, columns};
 }
 

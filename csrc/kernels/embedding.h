@@ -1,7 +1,6 @@
 // Reads a column of packed weights, so that a tied embedding needs no second copy.
 #pragma once
 
-#include "int16.h"
 #include "quantized.h"
 
 namespace kvgrove {

@@ -14,8 +14,6 @@ namespace {
 constexpr float kInputLength = 32750, kWeightLength = 65500;
 static_assert(double{kInputLength + 16} * (kWeightLength + 16) < 0x1p31);
 
-constexpr int kScalesBytes = kPanelWidth * sizeof(float);
-
 template <int kRows, int kVecs>
 struct WholeTile {
   Bits sums[kRows][kVecs];

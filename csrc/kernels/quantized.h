@@ -141,7 +141,7 @@ KVGROVE_INLINE void add_block(const InputBlock* inputs, int rows, const uint8_t*
                                                             input->codes + part * kPartWords * 4);
         const float input_sum = Form::kParts == 2 ? input->half_sums[part] : input->sum;
         sum = fused(block.offsets[part], splat(input_sum), sum);
-        sum = fused(__builtin_convertvector(dot, Vec), block.scales[part] * input->scale, sum);
+        sum = fused(to_floats(dot), block.scales[part] * input->scale, sum);
       }
       store(out, sum);
     }
@@ -174,8 +174,7 @@ void quantize(const float* input, int width, InputBlock* output, ptrdiff_t strid
   for (int first = 0; first < width; first += kBlockSize, input += kBlockSize) {
     InputBlock& block = output[first / kBlockSize * stride];
     float sizes[kBlockSize];
-    for (int i = 0; i < kBlockSize; i += kLanes)
-      store(sizes + i, load<Bits>(input + i) & 0x7fffffffu);
+    for (int i = 0; i < kBlockSize; i += kLanes) store(sizes + i, magnitude(load(input + i)));
     const float top = greater(top_of(sizes, 0, kBlockSize), 1e-30f), factor = 127 / top;
     float halves[2];
     for (int half = 0; half < 2; ++half) {

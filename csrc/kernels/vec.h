@@ -216,7 +216,7 @@ KVGROVE_INLINE Ints add_halves(Shorts pairs, int16_t factor) {
 #elif defined(KVGROVE_NEON)
   return (Ints)vpaddlq_s16((int16x8_t)pairs) * int32_t{factor};
 #else
-  return (((Ints)((Bits)pairs << 16) >> 16) + ((Ints)pairs >> 16)) * int32_t{factor};
+  return (low_int16((Bits)pairs) + high_int16((Bits)pairs)) * int32_t{factor};
 #endif
 }
 
@@ -250,7 +250,7 @@ KVGROVE_INLINE Vec load_int8(const uint8_t* from) {
   Ints whole;
   for (int lane = 0; lane < kLanes; ++lane) whole[lane] = static_cast<int8_t>(from[lane]);
 #endif
-  return __builtin_convertvector(whole, Vec);
+  return to_floats(whole);
 }
 
 }  // namespace
