@@ -1,8 +1,11 @@
 """A shared store, and engines on it."""
 
+from functools import partial
+
 import pytest
 
 from tests.support.checks import assert_same_bits, work
+from tests.support.stored import compute_and_close
 from tests.support.valkey_server import ValkeyServer
 
 
@@ -21,13 +24,7 @@ def shared(new_engine, server):
 @pytest.fixture
 def share(shared):
     """`share(*prompts)` leaves their state in the server."""
-
-    def compute(*prompts, **keywords):
-        with shared(**keywords) as engine:
-            for prompt in prompts:
-                engine.context(prompt)
-
-    return compute
+    return partial(compute_and_close, shared)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import os
 import random
 import threading
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.support.checks import assert_same_bits, assert_same_reply, wait_until
 from tests.support.stored import (
     block_files,
     bytes_in,
+    compute_and_close,
     damage,
     files_in,
     files_limited_to,
@@ -41,12 +43,7 @@ def tiered(new_engine, cache):
 
 @pytest.fixture
 def fill(tiered):
-    def compute(*prompts, **keywords):
-        with tiered(**keywords) as engine:
-            for prompt in prompts:
-                engine.context(prompt)
-
-    return compute
+    return partial(compute_and_close, tiered)
 
 
 @pytest.fixture

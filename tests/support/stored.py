@@ -124,3 +124,10 @@ def run_python(program, *arguments, prefix=(), **options):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def compute_and_close(open_engine, *prompts, **keywords):
+    """Leaves the state of `prompts` in the engine's tiers."""
+    with open_engine(**keywords) as engine:
+        for prompt in prompts:
+            engine.context(prompt)
