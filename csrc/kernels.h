@@ -157,6 +157,9 @@ struct Attention {
   const float* sinks;  // A score for each query head, whose value is zero. Or null.
   float* output;
   ptrdiff_t output_stride;
+  // What the stored keys lack, as [segment][kv head][padded_dim]. Later segments take the last.
+  const float* key_centers;
+  int centered_segments;  // May be 0.
 };
 
 // One row's input to attention.

@@ -143,6 +143,8 @@ void Program::check(AttendOp& op) {
   require(op.window > 0 && op.period > 0, "a window or a period is empty");
   require(op.sinks.empty() || op.sinks.size() == static_cast<size_t>(heads),
           "sinks do not fit the heads");
+  require(op.key_centers.empty() || kv.scaled, "only the int16 family centers keys");
+  require(op.key_centers.size() % (kv.heads * kv.padded_dim()) == 0, "centers do not fit the keys");
   if (op.keys) ops_with_state_ = ops_.size() + 1;
 }
 

@@ -96,6 +96,7 @@ struct AttendOp {
   // Multiplies a query by 1 + growth * ln(1 + position / period), the quotient rounded down.
   float growth = 0;
   int period = 1;
+  std::vector<float> key_centers = {};  // See `Attention`.
 };
 
 // Its state is the last taps - 1 rows of the input.

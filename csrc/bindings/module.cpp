@@ -110,6 +110,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // An engine may still be open when the interpreter exits.
   module.attr("PANEL_WIDTH") = kPanelWidth;
   module.attr("PAGE_SIZE") = kPageSize;
+  module.attr("SEGMENT_SIZE") = kSegmentSize;
   module.attr("NO_BUFFER") = kNoBuffer;
   nb::enum_<WeightType>(module, "WeightType")
       .value("f32", WeightType::kF32)

@@ -117,12 +117,13 @@ void bind_ops_with_state(nb::class_<Program>& program) {
       "attend",
       [](Program& self, Columns queries, std::optional<Columns> keys, std::optional<Columns> values,
          int output, int rotary, int layer, int window, float scale, MaybeVector sinks,
-         float growth, int period) {
+         float growth, int period, MaybeVector key_centers) {
         self.add(AttendOp{slice(queries), slice(keys), slice(values), output, rotary, layer, window,
-                          scale, copy(sinks), growth, period});
+                          scale, copy(sinks), growth, period, copy(key_centers)});
       },
       "queries"_a, "keys"_a.none(), "values"_a.none(), "output"_a, "rotary"_a, "layer"_a,
-      "window"_a, "scale"_a, "sinks"_a = nb::none(), "growth"_a = 0.0f, "period"_a = 1);
+      "window"_a, "scale"_a, "sinks"_a = nb::none(), "growth"_a = 0.0f, "period"_a = 1,
+      "key_centers"_a = nb::none());
   program.def(
       "conv",
       [](Program& self, Columns input, int output, Vector weights, MaybeVector bias,

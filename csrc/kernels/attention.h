@@ -28,7 +28,11 @@ KVGROVE_INLINE Range segments_of(const Attention& a, const Row& row) {
 class SegmentTile {
  public:
   SegmentTile(const Attention& a, int kv_head, Range queries, int segment)
-      : a_(a), kv_head_(kv_head), first_(queries.begin), count_(queries.end - queries.begin) {
+      : a_(a),
+        kv_head_(kv_head),
+        segment_(segment),
+        first_(queries.begin),
+        count_(queries.end - queries.begin) {
     const Row* row = a.rows + first_ / a.group;
     for (int i = 0, head = first_ % a.group; i < count_; ++i, ++head) {
       if (head == a.group) ++row, head = 0;
@@ -54,9 +58,18 @@ class SegmentTile {
     for_runs(
         [&](Range run, Range pages) { sums.add(run, pages, uniform_, !is_shared(run, tiles)); });
     sums.finish(count_, uniform_);
+    if (const float* center = center_of(a_, kv_head_, segment_)) raise_tops(states, center);
   }
 
  private:
+  // A center adds the same to all of a query's scores, so the weights stay as they are.
+  void raise_tops(float* states, const float* center) const {
+    const int dim = a_.padded_dim;
+    for (int i = 0; i < count_; ++i, states += dim + kStateExtra) {
+      if (sees_any(i)) states[dim] += center_score(query_at(a_, kv_head_, first_ + i), center, dim);
+    }
+  }
+
   bool is_shared(Range run, int tiles) const { return tiles > 1 && run.end - run.begin == count_; }
 
   // The page that query i reads at this index, or -1.
@@ -118,7 +131,7 @@ class SegmentTile {
   }
 
   const Attention& a_;
-  const int kv_head_, first_, count_;
+  const int kv_head_, segment_, first_, count_;
   bool uniform_ = true;  // All queries see all of the same pages, as is usual.
   View views_[kTileRows];
 };

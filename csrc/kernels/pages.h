@@ -50,6 +50,22 @@ KVGROVE_INLINE QueryUnit* query_at(const Attention& a, int kv_head, int query) {
   return static_cast<QueryUnit*>(a.queries) + (kv_head * a.queries_per_head + query) * a.padded_dim;
 }
 
+// Null unless the layer's keys are centered.
+KVGROVE_INLINE const float* center_of(const Attention& a, int kv_head, int segment) {
+  if (!kInt16Dots || a.centered_segments == 0) return nullptr;
+  const ptrdiff_t entry = lesser(segment, a.centered_segments - 1);
+  return a.key_centers + (entry * a.kv_heads + kv_head) * a.padded_dim;
+}
+
+// What each score of an int16 query lacks, where the keys lack `center`.
+KVGROVE_INLINE float center_score(const QueryUnit* query, const float* center, int dim) {
+  const auto* codes = reinterpret_cast<const uint16_t*>(query);
+  return load<float>(codes + dim) * sum_over(0, dim, [&](int i) {
+           const Bits words = __builtin_convertvector(load<Halves>(codes + i), Bits);
+           return to_floats(low_int16(words)) * load(center + i);
+         });
+}
+
 // Replaces f16 by int16 codes below 2^bits, and returns their scale's exponent. Each scale * code
 // is an f16 again, and the largest is unchanged, so they lead to the same codes once more.
 KVGROVE_INLINE uint8_t encode(uint16_t* row, int count, int bits) {
@@ -173,16 +189,20 @@ void store_row(const Attention& a, int row, const Heads& heads) {
   }
   const Row& place = a.rows[row];
   if (!place.writes || !heads.keys) return;
-  const auto round_head = [&](const float* from, int rotary_dim, uint16_t* rounded) {
-    rotate_head(a, from, heads.cos_sin, rotary_dim, head);
+  const auto round_head = [&](uint16_t* rounded) {
     for (int i = 0; i < a.padded_dim; i += kLanes) {
       store(rounded + i, kBf16Dots ? to_bf16(load(head + i)) : to_f16(load(head + i)));
     }
   };
   for (int h = 0; h < a.kv_heads; ++h) {
     Token token;
-    round_head(heads.keys + h * a.head_dim, a.rotary_dim, token.key);
-    round_head(heads.values + h * a.head_dim, 0, token.value);
+    rotate_head(a, heads.keys + h * a.head_dim, heads.cos_sin, a.rotary_dim, head);
+    if (const float* center = center_of(a, h, place.position / kSegmentSize)) {
+      for (int i = 0; i < a.padded_dim; ++i) head[i] -= center[i];
+    }
+    round_head(token.key);
+    rotate_head(a, heads.values + h * a.head_dim, heads.cos_sin, 0, head);
+    round_head(token.value);
     token.write(keys_of(a, place.pages[place.position / kPageSize], h), a.padded_dim,
                 place.position % kPageSize);
   }

@@ -59,7 +59,9 @@ void Step::run(const AttendOp& op) {
                             op.window,
                             op.sinks.empty() ? nullptr : op.sinks.data(),
                             row_of(op.output, 0),
-                            stride(op.output)};
+                            stride(op.output),
+                            op.key_centers.data(),
+                            static_cast<int>(op.key_centers.size() / (kv.heads * kv.padded_dim()))};
   for_rows(8, [&](int row) {
     kernels_.store_row(
         attention, row,

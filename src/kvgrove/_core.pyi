@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 PANEL_WIDTH: int
 PAGE_SIZE: int
+SEGMENT_SIZE: int
 NO_BUFFER: int
 
 _Floats = NDArray[np.float32]
@@ -180,6 +181,7 @@ class Program:
         sinks: _Floats | None = None,
         growth: float = 0,
         period: int = 1,
+        key_centers: _Floats | None = None,
     ) -> None: ...
     def conv(
         self,

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvgrove.batch import PAGE_SIZE, Batch, Results, Scan, Span, StateLayout
 from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.checks import refuse, unwrap, whole_number
@@ -52,6 +55,14 @@ class ArenaBackend(Protocol):
 
     def watch_free(self, pages: set[int], slots: set[int]) -> None:
         """Give it the sets that always hold its free numbers, to release when the block is full."""
+
+
+@runtime_checkable
+class CenteringBackend(Protocol):
+    """A backend that may store a layer's keys less something that depends on the position alone."""
+
+    def key_centers(self, tokens: int) -> dict[int, NDArray[np.float32]]:
+        """For each such layer, what the first keys lack, as [head][token][dimension]."""
 
 
 class RecurrentBackend(Backend, Protocol):
@@ -125,6 +136,10 @@ class LoadedModel(Protocol):
 
     def check_weights(self) -> None:
         """Raise StateError if they are no longer the ones that were loaded."""
+
+
+def key_centers(backend: Backend, tokens: int) -> dict[int, NDArray[np.float32]]:
+    return backend.key_centers(tokens) if isinstance(backend, CenteringBackend) else {}
 
 
 def spans_of(batch: Batch) -> Iterator[Span]:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from functools import partial
 
 from kvgrove.backends import identity
-from kvgrove.backends.base import Backend, LoadOptions, Variant, check_context
+from kvgrove.backends.base import Backend, LoadOptions, Variant, check_context, key_centers
 from kvgrove.backends.generation_config import read_eos_ids, warn_of_unapplied
 from kvgrove.checkpoint import Checkpoint, open_checkpoint
 from kvgrove.checkpoint.fingerprint import Fingerprint
@@ -66,10 +66,12 @@ class LoadedNatively(ABC):
             self._check_copies(variant.adapter, plan)
         parts = self._identity | identity.plan_identity(plan)
         former = identity.corrected(plan, self._former_weights, was_right=False)
+        backend = self._open_backend(plan, variant, memory)
+        arithmetic = self.arithmetic + (", centered keys" if key_centers(backend, 1) else "")
         return (
-            self._open_backend(plan, variant, memory),
+            backend,
             min(asked or plan.context_size, plan.context_size),
-            Fingerprint(parts, self.arithmetic, former + identity.moved(self._config)),
+            Fingerprint(parts, arithmetic, former + identity.moved(self._config)),
         )
 
     def check_weights(self) -> None:  # noqa: B027

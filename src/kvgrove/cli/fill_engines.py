@@ -13,7 +13,11 @@ from kvgrove.cli.options import EngineFlags
 from kvgrove.cli.status import Progress, note
 from kvgrove.cluster.shares import Replicas, threads_of_each, with_whole_paths
 
-_FORMER_KERNELS = "avx512_bf16"  # What version 0.1 chose on a CPU that has them.
+# What version 0.1 did by default: an environment variable, its value, and what users are told.
+_FORMER_ARITHMETIC = [
+    ("KVGROVE_ISA", "avx512_bf16", "the avx512_bf16 kernels"),
+    ("KVGROVE_CENTER_KEYS", "0", "keys that are not centered"),
+]
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,13 @@ def load_as_begun(flags: EngineFlags, begun_with: str | None) -> tuple[EngineFla
             other = replace(flags, keywords={**flags.keywords, keyword: value})
             if found := _load_if_same(other, begun_with, f"--{keyword} {value}"):
                 return other, found
-    if is_native and "KVGROVE_ISA" not in os.environ:
-        os.environ["KVGROVE_ISA"] = _FORMER_KERNELS  # It stays for replicas, which inherit it.
-        with suppress(InvalidRequest):  # This CPU may lack them.
-            if found := _load_if_same(flags, begun_with, f"the {_FORMER_KERNELS} kernels"):
-                return flags, found
-        del os.environ["KVGROVE_ISA"]
+    for name, value, way in _FORMER_ARITHMETIC * is_native:
+        if name not in os.environ:
+            os.environ[name] = value  # It stays for replicas, which inherit it.
+            with suppress(InvalidRequest):  # This CPU may lack the kernels.
+                if found := _load_if_same(flags, begun_with, way):
+                    return flags, found
+            del os.environ[name]
     return None
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
+from kvgrove.backends.base import key_centers
 from kvgrove.cache.lease import Lease
 from kvgrove.extras import install_hint
 from kvgrove.runtime.instance import Instance
@@ -23,7 +24,8 @@ def to_transformers(instance: Instance, tokens: Sequence[int], scope: Hashable) 
     _require_transformers()
     from kvgrove.backends.transformers.exchange import export_cache
 
-    return export_cache(read_state(instance, tokens, scope).kv, instance.layout)
+    state = read_state(instance, tokens, scope).kv
+    return export_cache(state, instance.layout, key_centers(instance.backend, len(tokens)))
 
 
 def from_transformers(instance: Instance, tokens: Sequence[int], past: Any) -> Hashable:
@@ -36,7 +38,8 @@ def from_transformers(instance: Instance, tokens: Sequence[int], past: Any) -> H
     from kvgrove.backends.transformers.exchange import import_cache
 
     instance.check_length(len(tokens), "ids")
-    state, tree = import_cache(past, instance.layout, len(tokens)), instance.tree
+    centers = key_centers(instance.backend, len(tokens))
+    state, tree = import_cache(past, instance.layout, len(tokens), centers), instance.tree
     kept = _Scope()
     given = _Scope(kept.identity)
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from kvgrove import _core, system
 from kvgrove.backends.base import page_runs
+from kvgrove.backends.cpu import key_centers
 from kvgrove.backends.cpu.adapter import pack_adapter
 from kvgrove.backends.cpu.panels import whole_panels
 from kvgrove.backends.cpu.pool import Pool
@@ -41,6 +42,7 @@ class CpuModel:
         if self.weights.spread:
             self.arithmetic += ", mixed types"
         self.weights.read(self.target, threads)
+        self.centers_keys = key_centers.is_wanted(self.target)
         self.workers = _core.Workers(threads)
         self.has_backend = False
         self._logits = np.empty((0, whole_panels(model.vocab_size)), np.float32)
@@ -69,7 +71,11 @@ class CpuBackend:
         self.max_rows, self.overlaps = rows_on_host(model.vocab_size), False
         self.shared = shared
         loras = {} if adapter is None else pack_adapter(adapter, model, shared.weights)
-        self._program = build_program(lowered, shared.weights, shared.target, loras)
+        self._centers = (
+            key_centers.find(lowered, shared.weights.vectors) if shared.centers_keys else {}
+        )
+        tables = {slot: each.table(model.context_size) for slot, each in self._centers.items()}
+        self._program = build_program(lowered, shared.weights, shared.target, loras, tables)
         self._hidden_size = lowered.widths[lowered.instructions[-1].buffers[RESIDUAL]]
         # The int16 family's scales are not counted, so `memory` holds as many tokens on every CPU.
         paged = [each for each in lowered.state if isinstance(each, Paged)]
@@ -128,6 +134,9 @@ class CpuBackend:
         for first, stop in page_runs(positions):
             page = self.pool.entries[pages[first // PAGE_SIZE]]
             self._program.write_slots(page, first % PAGE_SIZE, values, first - start, stop - first)
+
+    def key_centers(self, tokens: int) -> dict[int, NDArray[np.float32]]:
+        return {slot: each.of_tokens(tokens) for slot, each in self._centers.items()}
 
     def release_pages(self, pages: Iterable[int]) -> None:
         self.pool.release(pages)

@@ -18,10 +18,14 @@ _PLAIN = _core.Activation.none
 
 
 def build_program(
-    lowered: Lowered, weights: Weights, target: _core.Target, loras: Mapping[ops.Linear, LoraBranch]
+    lowered: Lowered,
+    weights: Weights,
+    target: _core.Target,
+    loras: Mapping[ops.Linear, LoraBranch],
+    key_centers: Mapping[int, NDArray[np.float32]],
 ) -> _core.Program:
     """Its taps are the hidden states: the input of each layer, then the final norm's output."""
-    builder = _Builder(lowered, weights, target, loras)
+    builder = _Builder(lowered, weights, target, loras, key_centers)
     *body, head = lowered.instructions
     taps = set(lowered.layer_starts[:-1])
     for index, instruction in enumerate(body):
@@ -41,8 +45,10 @@ class _Builder:
         weights: Weights,
         target: _core.Target,
         loras: Mapping[ops.Linear, LoraBranch],
+        key_centers: Mapping[int, NDArray[np.float32]],
     ) -> None:
         self._lowered, self._weights, self._loras = lowered, weights, loras
+        self._key_centers = key_centers
         # Buffers of our own, after the model's: one for each use and width.
         own = [
             ("spread", each.column_count)
@@ -104,6 +110,7 @@ class _Builder:
                     op.scale,
                     self._vector(op.sinks),
                     *(op.growth or ops.QueryGrowth(0, 1)),
+                    self._padded_centers(slot),
                 )
             case ops.Conv():
                 self.program.conv(
@@ -202,6 +209,12 @@ class _Builder:
                 (piece.packed(range(first, stop)), None if bias is None else bias[first:stop])
             )
         return stacks
+
+    def _padded_centers(self, slot: int) -> NDArray[np.float32] | None:
+        if (table := self._key_centers.get(slot)) is None:
+            return None
+        dim = table.shape[2]
+        return np.pad(table, ((0, 0), (0, 0), (0, whole_panels(dim) - dim))).flatten()
 
     def _slice(self, columns: ops.Slice) -> tuple[int, int, int]:
         return self._buffers[columns.buffer], columns.first, columns.size

@@ -1,16 +1,20 @@
 """State as transformers holds it. This serves every backend, and is imported when first used."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import Cache, DynamicCache
 
 from kvgrove.batch import StateLayout
 from kvgrove.errors import InvalidRequest
 
 _TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
+
+Centers = Mapping[int, NDArray[np.float32]]  # See `CenteringBackend`.
 
 
 class ExportedCache(DynamicCache):  # type: ignore[misc]
@@ -26,15 +30,17 @@ class ExportedCache(DynamicCache):  # type: ignore[misc]
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
 
-def export_cache(state: memoryview, layout: StateLayout) -> ExportedCache:
+def export_cache(state: memoryview, layout: StateLayout, centers: Centers) -> ExportedCache:
     """Widen to float32, which holds both 16-bit types exactly."""
     cache = ExportedCache()
     for index, (keys, values) in enumerate(_by_layer(state, layout)):
+        if index in centers:
+            keys = keys + torch.from_numpy(centers[index])
         cache.update(keys.float(), values.float(), index)
     return cache
 
 
-def import_cache(past: Any, layout: StateLayout, most_tokens: int) -> memoryview:
+def import_cache(past: Any, layout: StateLayout, most_tokens: int, centers: Centers) -> memoryview:
     """Check `past` against the model, and round it to the engine's type."""
     length = _length_of(past, layout, most_tokens)
     state = np.empty(length * layout.bytes_per_token, np.uint8).data
@@ -48,7 +54,10 @@ def import_cache(past: Any, layout: StateLayout, most_tokens: int) -> memoryview
                     f"The {name} of layer {index} in past have the shape {found}, and this model "
                     f"needs {list(rounded.shape)}: one sequence, with the state of every token."
                 )
-            rounded.copy_(tensor.detach()[:, :, :length])
+            tensor = tensor.detach()[:, :, :length]
+            if name == "keys" and index in centers:
+                tensor = tensor.cpu() - torch.from_numpy(centers[index][:, :length])
+            rounded.copy_(tensor)
         if not all(rounded.isfinite().all() for rounded in sides):
             raise InvalidRequest(
                 f"Layer {index} of past holds values that are not finite in {layout.dtype}. "
