@@ -1,4 +1,5 @@
 // The module kvgrove._core. src/kvgrove/_core.pyi describes it.
+#include "../copying.h"
 #include "../probe.h"
 #include "../sampling.h"
 #include "bound.h"
@@ -73,6 +74,15 @@ std::vector<int> draw_rows(const Target& target, BoundWorkers& bound, Array<cons
   return draw_all(*target.kernels, workers, draws, count);
 }
 
+void copy_in_pool(BoundWorkers& bound, Array<uint16_t, 2> pages, Array<const int32_t, 2> pairs) {
+  require(pairs.shape(1) == 2, "a copy has a source and a target");
+  const auto* first = reinterpret_cast<const PageCopy*>(memory_of(pairs).data);
+  const std::vector<PageCopy> copies(first, first + pairs.shape(0));
+  Workers& workers = bound.get();
+  nb::gil_scoped_release unlocked;
+  copy_pages(workers, memory_of(pages), pages.shape(1), copies);
+}
+
 void bind_target(nb::module_& module) {
   module.def("supported_targets", [] {
     std::vector<std::string> names;
@@ -141,7 +151,9 @@ NB_MODULE(_core, module) {
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("sigmoid", Activation::kSigmoid);
-  nb::class_<BoundWorkers>(module, "Workers").def(nb::init<int>());
+  nb::class_<BoundWorkers>(module, "Workers")
+      .def(nb::init<int>())
+      .def("copy_pages", copy_in_pool, "pages"_a.noconvert(), "pairs"_a);
   nb::class_<BoundMatrix>(module, "Matrix")
       .def(nb::init<Array<const uint8_t>, WeightType, int, int>(), "packed"_a.noconvert(), "type"_a,
            "in_features"_a, "out_features"_a);

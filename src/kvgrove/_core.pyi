@@ -50,6 +50,8 @@ def supported_targets() -> list[str]: ...
 
 class Workers:
     def __init__(self, threads: int, /) -> None: ...
+    def copy_pages(self, pages: NDArray[np.uint16], pairs: NDArray[np.int32]) -> None:
+        """Copy a row of `pages` for each source and target, as if in their order."""
 
 class Matrix:
     def __init__(

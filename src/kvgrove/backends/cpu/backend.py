@@ -95,8 +95,8 @@ class CpuBackend:
         if system.Reservation.needs_commit:
             self.pool.commit(int(batch.pages.max(initial=-1)))
             self.snapshots.commit(int(batch.spans[:, _SLOT_COLUMNS].max(initial=-1)))
-        for source, target in batch.copies:
-            self.copy_page(source, target)
+        if batch.copies:
+            self._copy_pages(batch.copies)
         values = shared.room_for_logits(len(asks.targets))
         taps = sorted({layer for extra in asks.extras.values() for layer in extra.layers})
         hidden = np.empty((len(values), len(taps), self._hidden_size), np.float32)
@@ -114,9 +114,7 @@ class CpuBackend:
         return lambda: results
 
     def copy_page(self, source: int, target: int) -> None:
-        if system.Reservation.needs_commit:
-            self.pool.commit(max(source, target))
-        self.pool.entries[target] = self.pool.entries[source]
+        self._copy_pages([(source, target)])
 
     def read_state(self, pages: Sequence[int], positions: range) -> memoryview:
         state = np.empty(len(positions) * self.layout.bytes_per_token // 2, np.uint16)
@@ -155,6 +153,12 @@ class CpuBackend:
     def close(self) -> None:
         """Free the memory now: a closed engine may stay referenced for long."""
         del self.pool, self.snapshots, self._program, self.shared
+
+    def _copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
+        pairs = np.array(copies, np.int32)
+        if system.Reservation.needs_commit:
+            self.pool.commit(int(pairs.max()))
+        self.shared.workers.copy_pages(self.pool.entries, pairs)
 
     def _draw_together(self, asks: Asks, logits: NDArray[np.float32]) -> Asks:
         """`asks` with the tokens filled in that need no more than a draw, made on all threads."""
