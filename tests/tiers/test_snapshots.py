@@ -106,11 +106,25 @@ def test_a_pinned_prefix_is_a_hit_in_the_next_engine(tiered):
     with tiered() as engine:
         engine.context(PREFIX, prefill=False).pin()
     engine = tiered()
-    promised = engine._instance.probe(item(0), None).stored
+    promised = engine.explain(item(0)).cached_tokens
 
     assert computed(engine, item(0)) == len(item(0)) - promised <= 40 + 32
     assert counters(engine).disk_hits + counters(engine).shared_hits == promised
     assert computed(tiered(), PREFIX) <= 32
+
+
+@pytest.mark.parametrize("warm", [[], PREFIX[:200], PREFIX[:380], [*PREFIX, *ids(100, "on")]])
+@pytest.mark.parametrize("prompt", [PREFIX, PREFIX[:390], item(0), item(3)])
+def test_explain_says_what_a_call_then_reuses(tiered, warm, prompt):
+    with tiered() as engine:
+        engine.logits([item(number)[: 437 - number] for number in range(3)])
+    engine = tiered()
+    if warm:
+        engine.logits(warm, last=len(warm))  # This computes all, and reads no snapshot.
+    told = engine.explain(prompt)
+
+    assert told.cached_tokens == len(prompt) - computed(engine, prompt)
+    assert (told.reason == "hit") == (prompt != item(3))
 
 
 def test_a_fork_is_a_hit_to_the_token_in_the_next_engine(tiered):

@@ -76,7 +76,9 @@ def find_match(instance: Instance, prompt: Any) -> Match:
     resolved = resolve_prompt(instance, prompt, bounded=True)
     tokens, scope, tokenizer = resolved.tokens, resolved.scope, instance.tokenizer
     probe = instance.probe(tokens, scope)
-    matched = max(probe.cached, probe.stored)
+    in_memory = min(probe.cached, len(tokens) - 1) - instance.replayed(tokens, scope)
+    in_tiers = instance.stored(tokens, scope, in_memory)
+    matched = max(probe.cached, in_tiers.matched)
     rest = tokens[matched : matched + _COMPARED_TOKENS]
     # Runs in memory say nothing about the end of a longer match on disk.
     runs = probe.continuations if matched == probe.cached else []
@@ -98,12 +100,10 @@ def find_match(instance: Instance, prompt: Any) -> Match:
 
     too_long = len(tokens) > instance.context_size
     refused_for = "context" if too_long else None if probe.fits else "memory"
-    reusable = min(matched, len(tokens) - 1)
-    stored = max(reusable - probe.cached, 0)
-    replayed = 0 if stored else instance.replayed(tokens, scope)
+    cached = max(in_memory, in_tiers.resumable)
+    stored, replayed = cached - in_memory, min(matched, len(tokens) - 1) - cached
     chat = resolved.chat if reason in ("diverged", "retokenized") else None
     rewritten = chat.why_rewritten(tokens, matched, runs) if chat else None
-    cached = reusable - replayed
     return Match(tokens, matched, cached, stored, replayed, reason, runs, refused_for, rewritten)
 
 

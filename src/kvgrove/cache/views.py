@@ -20,7 +20,6 @@ class Probe:
     continuations: list[Tokens]  # Cached runs that follow them, most recently used first.
     evicted: bool  # The part after them was cached not long ago.
     fits: bool  # All the tokens would fit in memory, beside what is pinned.
-    stored: int = 0  # Leading tokens that a tier holds.
 
 
 @dataclass

@@ -34,6 +34,13 @@ class TierCounts(NamedTuple):
     failures: Mapping[str, int]  # By cause.
 
 
+class Stored(NamedTuple):
+    """What the tiers hold of some tokens."""
+
+    matched: int = 0  # Leading tokens.
+    resumable: int = 0  # Where a request for the next token could start with their help, or 0.
+
+
 class TierLink(Protocol):
     """State outside memory. `counts`, `stored` and `flush` are called off the loop's thread."""
 
@@ -49,8 +56,8 @@ class TierLink(Protocol):
     def finished(self, request: Request) -> None:
         """The request ends, or slides to other tokens. If it has a lease, that is still held."""
 
-    def stored(self, tokens: Sequence[int], scope: Hashable) -> int:
-        """How many leading tokens the tier holds."""
+    def stored(self, tokens: Sequence[int], scope: Hashable, resumed: int) -> Stored:
+        """What the tier holds, for a request that memory lets start at `resumed`."""
 
     def flush(self) -> None:
         """Wait until what has been computed is written, or the tier is stuck."""
@@ -227,13 +234,13 @@ class Instance:
             raise
 
     def probe(self, tokens: Sequence[int], scope: Hashable) -> views.Probe:
-        """How much of `tokens` memory and the tiers have, and what follows it there."""
+        """How much of `tokens` memory has, and what follows it there."""
         self.check_open()
         with self.loop.lock:
-            probe = views.probe(self.tree, tokens, scope)
-        if self.tier is not None:
-            probe.stored = self.tier.stored(tokens, scope)
-        return probe
+            return views.probe(self.tree, tokens, scope)
+
+    def stored(self, tokens: Sequence[int], scope: Hashable, resumed: int) -> Stored:
+        return Stored() if self.tier is None else self.tier.stored(tokens, scope, resumed)
 
     def replayed(self, tokens: Sequence[int], scope: Hashable) -> int:
         """How many cached tokens before the last a request would compute again, for its state."""

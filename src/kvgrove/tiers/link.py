@@ -12,10 +12,10 @@ from typing import Any
 from kvgrove.cache.lease import Lease
 from kvgrove.cache.snapshots import NEAR
 from kvgrove.errors import CacheFull
-from kvgrove.runtime.instance import Instance, TierCounts
+from kvgrove.runtime.instance import Instance, Stored, TierCounts
 from kvgrove.scheduling.scheduler import Request
 from kvgrove.storage.blocks import BLOCK_TOKENS, Block
-from kvgrove.storage.store import Store
+from kvgrove.storage.store import Found, Store
 from kvgrove.tiers.lookup import Lookup, chain_for, in_pieces
 from kvgrove.tiers.rate_limit import SHORT_TOKENS, RateLimit
 from kvgrove.tiers.writer import Writer
@@ -123,20 +123,22 @@ class Link:
         else:
             self._writer.spill(request.tokens, request.scope, visit.lookup)
 
-    def stored(self, tokens: Sequence[int], scope: Hashable) -> int:
+    def stored(self, tokens: Sequence[int], scope: Hashable, resumed: int) -> Stored:
         if not _is_named(scope) or not self._store.is_available:
-            return 0
+            return Stored()
         answer = self._store.match(chain_for(self._instance, tokens, scope), self._is_recurrent)
         deadline = time.monotonic() + self._store.patience()
         while not wait([answer], _POLL_SECONDS).done:
             if self._is_late(deadline):
                 self._store.give_up(answer)
-                return 0
+                return Stored()
         if (found := answer.result()) is None:
-            return 0
-        if self._is_recurrent:
-            return max((s.stop for s in found.snapshots if s.stop < len(tokens)), default=0)
-        return found.tokens
+            return Stored()
+        limit = len(tokens) - 1
+        if not self._is_recurrent:
+            return Stored(found.tokens, min(found.tokens, limit))
+        snapshot = _useful_snapshot(found, resumed, limit)
+        return Stored(found.tokens, snapshot.stop if snapshot else 0)
 
     def flush(self) -> None:
         self._store.resume()
@@ -222,11 +224,9 @@ class Link:
         """What the tier has and memory lacks: blocks, and the deepest snapshot that is of use."""
         found, cached = lookup.found, self._instance.match(request.tokens, request.scope)
         blocks = found.blocks[cached // BLOCK_TOKENS :] if cached < found.tokens else []
-        pieces, limit = in_pieces(self._instance, blocks), request.resume_limit
-        snapshots = [s for s in found.snapshots if resumed < s.stop <= limit]
-        # A short replay costs less than reading a snapshot does.
-        if snapshots and min(found.tokens, limit) - resumed > NEAR:
-            pieces.append(snapshots[-1:])
+        pieces = in_pieces(self._instance, blocks)
+        if snapshot := _useful_snapshot(found, resumed, request.resume_limit):
+            pieces.append([snapshot])
         return pieces
 
     def _fits(self, request: Request) -> bool:
@@ -296,6 +296,12 @@ class Link:
 def _is_named(scope: Hashable) -> bool:
     """Whether a scope may enter a tier. Any other is private to this process."""
     return scope is None or isinstance(scope, str)
+
+
+def _useful_snapshot(found: Found, resumed: int, limit: int) -> Block | None:
+    """The deepest up to `limit`, unless the replay is so short that it costs less than a read."""
+    snapshots = [each for each in found.snapshots if resumed < each.stop <= limit]
+    return snapshots[-1] if snapshots and min(found.tokens, limit) - resumed > NEAR else None
 
 
 def _useful(request: Request) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvgrove.errors import InvalidRequest
-from kvgrove.runtime.instance import Instance, TierCounts, TierLink
+from kvgrove.runtime.instance import Instance, Stored, TierCounts, TierLink
 from kvgrove.scheduling.scheduler import Request
 from kvgrove.storage.store import Store
 from kvgrove.storage.valkey.address import Address
@@ -76,8 +76,9 @@ class _Stack:
         for link in self._links.values():
             link.finished(request)
 
-    def stored(self, tokens: Sequence[int], scope: Hashable) -> int:
-        return max(link.stored(tokens, scope) for link in self._links.values())
+    def stored(self, tokens: Sequence[int], scope: Hashable, resumed: int) -> Stored:
+        found = [link.stored(tokens, scope, resumed) for link in self._links.values()]
+        return Stored(max(each.matched for each in found), max(each.resumable for each in found))
 
     def flush(self) -> None:
         for link in self._links.values():
