@@ -15,7 +15,7 @@ from benchmarks.runner import ROOT
 from benchmarks.small import ratios, spread, timed
 from benchmarks.table import markdown
 from benchmarks.text import natural_tokens
-from benchmarks.workloads import FULL, QUICK, Tokens
+from benchmarks.workloads import FULL, QUICK, WARM_UP_PROMPT, WARM_UP_TOKENS, Tokens
 from kvgrove.checkpoint import open_checkpoint
 
 HYBRID = "random-qwen3.5-0.8b"
@@ -77,7 +77,7 @@ def speed(
         peers["ik_llama.cpp"] = LlamaTools(options.ik, None, options.threads, IK_SETTINGS)
     rows = [[path.name, "kvgrove, s", *(f"{peer}'s time over ours" for peer in peers)]]
     with kvgrove.load(path, threads=options.threads, speculate=False) as engine:
-        engine.generate(take(text, 48), max_tokens=4, ignore_eos=True)
+        engine.generate(take(text, WARM_UP_PROMPT), max_tokens=WARM_UP_TOKENS, ignore_eos=True)
         for name, (prompt, new_tokens) in work.items():
             ours, theirs = [], {peer: [] for peer in peers.values()}
             for _ in range(options.rounds):

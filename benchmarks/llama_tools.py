@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.workloads import Tokens
+from benchmarks.workloads import WARM_UP_PROMPT, WARM_UP_TOKENS, Tokens
 
 # For llama-bench: with and without flash attention. The fork ik_llama.cpp, with and without
 # repacking its weights.
@@ -44,7 +44,8 @@ class LlamaTools:
 
     def seconds(self, path: Path, prompt: int, new_tokens: int) -> float:
         """The best of its times over its settings, each after a warm-up as short as ours."""
-        work = ["-p", 0, "-n", 0, "-pg", "48,4", "-pg", f"{prompt},{new_tokens}"]
+        warm_up = f"{WARM_UP_PROMPT},{WARM_UP_TOKENS}"
+        work = ["-p", 0, "-n", 0, "-pg", warm_up, "-pg", f"{prompt},{new_tokens}"]
         command = [self.programs / "llama-bench", "-m", path, *work, "-t", self.threads, "-r", 1]
         reports = [_run([*command, *flags.split(), "-o", "json"]) for flags in self.settings]
         runs = [run for report in reports for run in json.loads(report)]

@@ -11,6 +11,8 @@ NAMES = ("cold", "long", "decode", "fill", "rate", "fan")
 # one's prompt, so no engine spends minutes on computing it again.
 GROUPS = (("decode", "fill"), ("cold", "rate"), ("long", "fan"))
 
+WARM_UP_PROMPT, WARM_UP_TOKENS = 48, 4
+
 Tokens = list[int]
 
 
@@ -86,7 +88,7 @@ def make_jobs(sizes: Sizes, text: Iterator[int]) -> dict[str, Job]:
     items = [take(sizes.rate_item) for _ in range(sizes.rate_items)]
     branches = [[token] for token in distinct_tokens(text, sizes.fan_branches)]
     jobs = [
-        Job("warm-up", "generate", [], [take(48)], 4),
+        Job("warm-up", "generate", [], [take(WARM_UP_PROMPT)], WARM_UP_TOKENS),
         Job("cold", "generate", [], [cold]),
         Job("long", "generate", [], [long]),
         Job("decode", "generate", [], [take(sizes.decode_prompt)], sizes.decode_tokens),

@@ -16,7 +16,9 @@ RELEASED = json.loads((HERE / "interface1.json").read_text(encoding="utf-8"))
 
 def test_every_name_flag_route_and_field_is_still_there():
     missing = set(RELEASED["names"]) - set(interface.names())
-    assert {name for name in missing if not name.endswith(".add_note")} == set()  # From 3.11 on.
+    if not hasattr(Exception, "add_note"):  # Python's own, from 3.11 on.
+        missing = {name for name in missing if not name.endswith(".add_note")}
+    assert missing == set()
 
 
 @pytest.mark.parametrize("name", RELEASED["callables"])
