@@ -120,6 +120,11 @@ KVGROVE_INLINE float sum_over(int begin, int end, Term term) {
   return reduce(parts, [](auto a, auto b) { return a + b; });
 }
 
+// Adding zero turns -0 into 0, whichever of the two the lanes met first.
+KVGROVE_INLINE float top_of(const Vec (&parts)[kSumVecs]) {
+  return reduce(parts, [](auto a, auto b) { return greater(a, b); }) + 0.0f;
+}
+
 KVGROVE_INLINE float top_of(const float* values, int begin, int end) {
   Vec parts[kSumVecs];
   for (Vec& part : parts) part = splat(-kInfinity);
@@ -129,14 +134,13 @@ KVGROVE_INLINE float top_of(const float* values, int begin, int end) {
       parts[part] = greater(load(values + i + part * kLanes), parts[part]);
     }
   }
-  // Adding zero turns -0 into 0, whichever of the two the lanes met first.
-  return reduce(parts, [](auto a, auto b) { return greater(a, b); }) + 0.0f;
+  return top_of(parts);
 }
 
 KVGROVE_INLINE float top_lane(Vec values) {
   Vec parts[kSumVecs];
   for (Vec& part : parts) part = values;
-  return reduce(parts, [](auto a, auto b) { return greater(a, b); }) + 0.0f;
+  return top_of(parts);
 }
 
 constexpr int round_up(int value, int step) { return (value + step - 1) / step * step; }

@@ -76,7 +76,7 @@ KVGROVE_INLINE void for_vectors(int width, Body body) {
 }
 
 // How far ahead of its reads a single pass over weights asks for them.
-constexpr int kStreamDistance = 1024;
+constexpr int kStreamDistance = kLanes == 16 ? 2048 : 1024;
 
 // It takes an integer, as the address may be past the end of an array.
 KVGROVE_INLINE void prefetch(uintptr_t address) {

@@ -101,21 +101,26 @@ void Step::attend(const Attention& attention) {
   const int blocks = queries.count() * attention.kv_heads;
   const auto head_of = [&](int block) { return block / queries.count(); };
   const auto queries_of = [&](int block) { return queries[block % queries.count()]; };
-  const bool enough_tasks =
-      workers_.threads() == 1 || blocks >= kTasksPerThread * workers_.threads();
-  if (enough_tasks || splits == 1) {
-    workers_.run(blocks, [&](int block, float* scratch) {
-      kernels_.attend(attention, head_of(block), queries_of(block), scratch);
-    });
-    return;
+  const auto attend_whole = [&](int block, float* scratch) {
+    kernels_.attend(attention, head_of(block), queries_of(block), scratch);
+  };
+  const int threads = workers_.threads();
+  if (threads == 1 || blocks >= kTasksPerThread * threads || splits == 1) {
+    return workers_.run(blocks, attend_whole);
   }
+  // Merging afterwards is slower. So where each thread gets an equal run of blocks, only the last
+  // of a run is split, for a faster thread to take from.
+  const int run = blocks % threads == 0 ? blocks / threads : 1, run_tasks = run - 1 + segments;
   float* states = work(1, head_floats * attention.kv_heads);
-  workers_.run(blocks * segments, [&](int task, float*) {
-    const int block = task / segments, segment = task % segments;
+  workers_.run(blocks / run * run_tasks, [&](int task, float* scratch) {
+    const int index = task % run_tasks, segment = index - (run - 1);
+    const int block = task / run_tasks * run + std::min(index, run - 1);
+    if (segment < 0) return attend_whole(block, scratch);
     kernels_.attend_segment(attention, head_of(block), queries_of(block), segment,
                             states + head_of(block) * head_floats + segment * segment_floats);
   });
-  workers_.run(blocks, [&](int block, float*) {
+  workers_.run(blocks / run, [&](int task, float*) {
+    const int block = task * run + run - 1;
     kernels_.merge_segments(attention, head_of(block), queries_of(block),
                             states + head_of(block) * head_floats, segment_floats);
   });
