@@ -68,13 +68,13 @@ double int16_dot(size_t steps, float seed, float* result) {
 
 // Reads `streams` equal parts of the data side by side: one stream may not fill the memory bus.
 double read_memory(const char* data, size_t bytes, size_t streams, uint64_t* result) {
-  enum { kLine = 64, kAhead = 1024 };
-  const size_t part = (bytes / streams - kAhead) / kLine * kLine;
+  enum { kLine = 64 };
+  const size_t ahead = 8192 / streams, part = (bytes / streams - ahead) / kLine * kLine;
   Words sum = {0};
   for (size_t offset = 0; offset < part; offset += kLine) {
     for (size_t stream = 0; stream < streams; ++stream) {
       const char* line = data + stream * part + offset;
-      __builtin_prefetch(line + kAhead);
+      __builtin_prefetch(line + ahead);
       for (int byte = 0; byte < kLine; byte += kVectorBytes) sum ^= *(const Words*)(line + byte);
     }
   }

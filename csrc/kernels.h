@@ -215,6 +215,7 @@ struct Summary {
 struct Kernels {
   const char* name;
   Family family;
+  int streams;  // Panels that a streaming task should take.
 
   void (*embed)(const Matrix& table, int index, float scale, bool accumulate, float* row);
   void (*norm)(const float* input, int width, const NormWeights& weights, float* output);

@@ -14,6 +14,7 @@ extern const Kernels KVGROVE_TARGET;
 const Kernels KVGROVE_TARGET = {
     KVGROVE_NAME(KVGROVE_TARGET),
     kFamily,
+    kStreams,
     embed,
     norm,
     round_to_bf16,

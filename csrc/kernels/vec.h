@@ -75,8 +75,10 @@ KVGROVE_INLINE void for_vectors(int width, Body body) {
   if (first < width) body(first, width - first);
 }
 
-// How far ahead of its reads a single pass over weights asks for them.
-constexpr int kStreamDistance = kLanes == 16 ? 2048 : 1024;
+// How many runs of memory a single pass over weights reads side by side, and how far ahead it asks
+// for each. Zen 5 is fastest with one run, and Zen 3, which has only AVX2, with several.
+constexpr int kStreams = kLanes == 16 ? 1 : 4, kStreamDistance = kLanes == 16 ? 8192 : 1024;
+static_assert(kStreams <= kMaxBlockPanels);
 
 // It takes an integer, as the address may be past the end of an array.
 KVGROVE_INLINE void prefetch(uintptr_t address) {

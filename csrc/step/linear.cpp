@@ -5,8 +5,8 @@ namespace {
 
 // A block of a linear op's input, about 200 KB, stays in a core's second-level cache.
 constexpr int kBlockRows = 96, kBlockFeatures = 640;
-constexpr int kStreams = 4, kStreamFeatures = 16;
-static_assert(kBlockRows <= kMaxBlockRows && kStreams <= kMaxBlockPanels);
+constexpr int kStreamFeatures = 16;
+static_assert(kBlockRows <= kMaxBlockRows);
 
 }  // namespace
 
@@ -65,14 +65,15 @@ LinearTasks::LinearTasks(const Kernels& kernels, const Linear& linear, int rows,
   }
 }
 
-// A core reads several runs of memory side by side much faster than one. Each run goes on in the
-// next task, which the same thread is likely to take.
+// A task reads its runs of memory side by side. Each run goes on in the next task, which the same
+// thread is likely to take.
 void LinearTasks::plan_streams(int threads) {
   const int panels = linear_.matrix.panels;
   const auto longest_share = [&](int runs) {
     return divide_up(divide_up(panels, runs), threads) * runs;
   };
-  int runs = rows_.total == 1 && !is_quantized(linear_.matrix.type) ? kRowStreams : kStreams;
+  int runs = kernels_.streams;
+  if (rows_.total == 1 && !is_quantized(linear_.matrix.type)) runs = std::min(runs, kRowStreams);
   while (runs > 1 && 8 * longest_share(runs) > 9 * longest_share(1)) --runs;
   columns_ = divide_up(panels, runs);
   linear_.k_block = kStreamFeatures;
