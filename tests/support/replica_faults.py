@@ -37,14 +37,12 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 def _patch(module):
-    folder, fill = Path(os.environ[_FOLDER]), module.run_task
+    folder, fill = Path(os.environ[_FOLDER]), module.run_part
 
-    def faulty_fill(engine, task, records, calibration, **keywords):
+    def faulty_fill(engine, task, records, calibration):
         (folder / f"replica-{os.getpid()}").touch()
         print("Stray output of a replica.", flush=True)
-        for record, row in zip(
-            records, fill(engine, task, records, calibration, **keywords), strict=True
-        ):
+        for record, row in zip(records, fill(engine, task, records, calibration), strict=True):
             text = " ".join(record.values())
             if KILLS_ALWAYS in text or (KILLS_ONCE in text and not (folder / "once").exists()):
                 if KILLS_ONCE in text:
@@ -53,4 +51,4 @@ def _patch(module):
                 os.kill(os.getpid(), signal.SIGKILL)
             yield row
 
-    module.run_task = faulty_fill
+    module.run_part = faulty_fill

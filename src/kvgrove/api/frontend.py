@@ -17,10 +17,11 @@ from kvgrove.api.explain import Explanation, Match
 from kvgrove.api.reply import Event, Job, launch, prepare
 from kvgrove.api.rows.calibration import check_calibration_size, measure
 from kvgrove.api.rows.form import Calibration
+from kvgrove.api.rows.low_mass import LowMassCount, RowWarnings
 from kvgrove.api.rows.records import Records
 from kvgrove.api.rows.row import Row
 from kvgrove.api.rows.run import rows
-from kvgrove.api.rows.window import FIRST_ROWS, MOST_ROWS
+from kvgrove.api.rows.window import FIRST_ROWS, MOST_ROWS, Window
 from kvgrove.api.templates.fill import FillTask
 from kvgrove.backends.cpu.targets import choose_kernels
 from kvgrove.batch import PAGE_SIZE
@@ -39,6 +40,8 @@ __all__ = [
     "Calibration",
     "Event",
     "FillTask",
+    "LowMassCount",
+    "RowWarnings",
     "check_calibration_size",
 ]
 
@@ -180,16 +183,20 @@ def score_endings(
 
 
 def run_task(
-    engine: Engine,
-    task: Task,
-    records: Iterable[Any],
-    calibration: Calibration | None = None,
-    *,
-    at_once: bool = False,
+    engine: Engine, task: Task, records: Iterable[Any], calibration: Calibration | None = None
 ) -> Iterator[Row]:
-    """`Engine.fill` or `ask` with each bad row recorded. `at_once` is for one who waits for all."""
+    """`Engine.fill` or `ask` with each bad row recorded."""
     given = Records(records, len(records) if isinstance(records, Sized) else None)
-    return rows(task.form(engine._instance), given, calibration or {}, start_small=not at_once)
+    return rows(task.form(engine._instance), given, calibration or {})
+
+
+def run_part(
+    engine: Engine, task: Task, records: Sequence[Any], calibration: Calibration | None
+) -> list[tuple[Row, RowWarnings]]:
+    """`run_task` on a part of a run, at once. Its warnings are left to the run's `LowMassCount`."""
+    form = task.form(engine._instance)
+    drafts = Window(form, calibration or {}, start_small=False).drafts(records)
+    return [(draft.row(form.schema), draft.warnings) for draft in drafts]
 
 
 def calibrate(

@@ -79,7 +79,7 @@ def test_with_a_worker_killed_the_output_is_that_of_one_process(fill, tmp_path):
     rows = "".join(json.dumps({"id": n, "review": text}) + "\n" for n, text in enumerate(texts))
     rows = rows.encode()
     command = [*fill, "-", "--json", "--keep-going", "--context-size", "512"]
-    one = run_here(command, rows)
+    one = run_apart([*KVGROVE, *command], rows)
 
     with ValkeyServer(password="open sesame") as store:
         two = run_apart(
@@ -94,7 +94,7 @@ def test_with_a_worker_killed_the_output_is_that_of_one_process(fill, tmp_path):
     assert (two.status, two.out) == (one.status, one.out)
     assert len(one.out.splitlines()) == 150
     network.assert_kept_to_itself("log", [store.port])
-    complaints = re.compile("warning: stdin.*|error: .*").findall
+    complaints = re.compile("warning: stdin.*|warning: {.*|error: .*").findall
     assert complaints(two.err) == complaints(one.err)
     assert "2 rows failed" in two.err
     assert two.err.count("A replica died") == two.err.count("warning: {mood") == 1

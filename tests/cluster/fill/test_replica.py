@@ -6,7 +6,7 @@ from itertools import count, pairwise
 import pytest
 
 import kvgrove
-from kvgrove.api.frontend import FillTask
+from kvgrove.api.frontend import FillTask, LowMassCount
 from kvgrove.cluster.fill import replica as fill_replica
 from kvgrove.cluster.fill.replica import Filled, FillReplica, Order, Shard
 from kvgrove.cluster.fill.shards import LOAD, Dealer
@@ -62,7 +62,7 @@ def answers(rows):
 def test_a_replica_that_dies_once_costs_no_row(order, engine, monkeypatch):
     calls = count()
     filled, deaths = retry_as_the_pool_does(
-        order, SHARD, monkeypatch, "run_task", lambda *_: not next(calls)
+        order, SHARD, monkeypatch, "run_part", lambda *_: not next(calls)
     )
     filled = pickle.loads(pickle.dumps(filled))
 
@@ -71,11 +71,26 @@ def test_a_replica_that_dies_once_costs_no_row(order, engine, monkeypatch):
     assert any("A replica died" in str(warning) for warning in filled.warnings)
 
 
+def test_a_low_mass_is_counted_over_the_run_and_not_over_a_shard(order, engine):
+    with pytest.warns(kvgrove.LowMassWarning, match="of 3 rows") as alone:
+        list(engine.fill(FORM, SHARD.records))
+    said, replica = [], FillReplica(order)
+    low = LowMassCount(order.task.slots, 3, lambda _, message: said.append(message))
+    for shard in (Shard(0, SHARD.records[:2]), Shard(2, SHARD.records[2:])):
+        filled = pickle.loads(pickle.dumps(replica.fill(shard)))
+        assert filled.warnings == []
+        for warnings in filled.low_mass:
+            low.count(warnings)
+    replica.close()
+
+    assert said == [str(each.message) for each in alone]
+
+
 def test_rows_that_kill_every_time_become_bad_rows_and_spare_the_others(order, engine, monkeypatch):
     def is_deadly(engine, task, records, calibration):
         return any(record["review"] != "good" for record in records)
 
-    filled, deaths = retry_as_the_pool_does(order, SHARD, monkeypatch, "run_task", is_deadly)
+    filled, deaths = retry_as_the_pool_does(order, SHARD, monkeypatch, "run_part", is_deadly)
 
     assert deaths == 6  # Twice for the shard, and twice for each such row.
     assert answers(filled.rows[:1]) == answers(engine.fill(FORM, SHARD.records[:1]))

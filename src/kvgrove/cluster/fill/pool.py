@@ -10,6 +10,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from kvgrove import LowMassWarning, Row
+from kvgrove.api.frontend import LowMassCount
 from kvgrove.cluster.fill.replica import Filled, FillReplica, Order, Shard, Values
 from kvgrove.cluster.fill.shards import LOAD, Dealer
 from kvgrove.cluster.shares import needs_of_each, warn_if_crowded
@@ -28,17 +29,24 @@ class ReplicaPool:
 
     def fill(self, records: Iterable[Values], count: int) -> Generator[Row, None, None]:
         """Fill `count` records. Close this before Ray ends."""
-        warner, called = _Warner(self._order), time.perf_counter()
+        low = LowMassCount(self._order.task.slots, None, _warn_of_low_mass)
+        shown, called = set(), time.perf_counter()
         try:
             for filled in self._run(Dealer(records, count, self._replicas), count):
                 if not self.start_seconds:
                     self.start_seconds = time.perf_counter() - called - filled.seconds
-                warner.warn(filled.warnings)
+                for message in filled.warnings:
+                    if str(message) not in shown:  # Every replica may say the same.
+                        shown.add(str(message))
+                        warnings.warn(message, stacklevel=1)
                 if filled.failure:
                     raise filled.failure
-                yield from filled.rows
+                for row, low_mass in zip(filled.rows, filled.low_mass, strict=True):
+                    low.count(low_mass)
+                    yield row
         except RayError as error:
             raise OSError(f"Ray could not go on: {str(error).strip()}") from error
+        low.warn(is_all=True)
 
     def _run(self, dealer: Dealer, count: int) -> Iterator[Filled]:
         """A replica has one shard at a time, so its death tells which rows to suspect."""
@@ -71,18 +79,5 @@ def _is_death(error: BaseException | None) -> bool:
     return isinstance(error, RayError) and not raised
 
 
-class _Warner:
-    """Shows once what every replica warns of."""
-
-    def __init__(self, order: Order) -> None:
-        self._places = [slot.place for slot in order.task.slots]
-        self._shown: set[str] = set()
-
-    def warn(self, messages: Iterable[Warning]) -> None:
-        for message in messages:
-            topic = str(message)
-            if isinstance(message, LowMassWarning):  # Its numbers differ from row to row.
-                topic = next((p for p in self._places if topic.startswith(f"{p}:")), topic)
-            if topic not in self._shown:
-                self._shown.add(topic)
-                warnings.warn(message, stacklevel=2)
+def _warn_of_low_mass(_: str, message: str) -> None:
+    warnings.warn(message, LowMassWarning, stacklevel=1)

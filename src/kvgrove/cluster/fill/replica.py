@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvgrove import Engine, Error, InvalidRequest, ModelError, Row
-from kvgrove.api.frontend import Calibration, Task, run_task
+from kvgrove.api.frontend import Calibration, RowWarnings, Task, run_part
 from kvgrove.cluster.shares import load_replica
 
 # One death may be bad luck. After this many, the work itself is taken for the cause.
@@ -45,6 +45,7 @@ class Filled:
     warnings: list[Warning]
     failure: Error | OSError | None  # It ends the run, and is no row's fault.
     seconds: float  # For the rows alone.
+    low_mass: Sequence[RowWarnings] = ()  # One for each row.
 
 
 class FillReplica:
@@ -55,7 +56,7 @@ class FillReplica:
         self._engine: Engine | None = None
 
     def fill(self, shard: Shard) -> Filled:
-        rows, failure, seconds = [], None, 0.0
+        done, failure, seconds = [], None, 0.0
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
@@ -63,13 +64,14 @@ class FillReplica:
                     self._engine = self._load(shard)
                     caught.clear()  # The driver has loaded the model too, and shown these.
                 began = time.perf_counter()
-                rows = self._rows(self._engine, shard) if shard.records else []
+                done = self._rows(self._engine, shard) if shard.records else []
                 seconds = time.perf_counter() - began
             except (Error, OSError) as error:
                 failure = error
         messages = [each.message for each in caught]
         shown = [each for each in messages if isinstance(each, UserWarning | RuntimeWarning)]
-        return Filled(rows, list(shown), failure, seconds)
+        rows, low_mass = [row for row, _ in done], [low for _, low in done]
+        return Filled(rows, list(shown), failure, seconds, low_mass)
 
     def close(self) -> None:
         if self._engine is not None:
@@ -97,7 +99,7 @@ class FillReplica:
             )
         return engine
 
-    def _rows(self, engine: Engine, shard: Shard) -> list[Row]:
+    def _rows(self, engine: Engine, shard: Shard) -> list[tuple[Row, RowWarnings]]:
         """The rows without what the driver has or does not need, since they are sent to it."""
         if shard.deaths:
             warnings.warn(
@@ -108,7 +110,7 @@ class FillReplica:
                 f"This row ended its replica's process {DEATHS} times, perhaps for lack of RAM. "
                 "Shorten it, or lower --memory or --replicas."
             )
-            return [Row({}, {}, "", engine.context((), prefill=False), 0, 0, error)]
+            return [(Row({}, {}, "", engine.context((), prefill=False), 0, 0, error), {})]
         order = self._order
-        rows = run_task(engine, order.task, shard.records, order.calibration, at_once=True)
-        return [replace(row, text="", record=None) for row in rows]
+        done = run_part(engine, order.task, shard.records, order.calibration)
+        return [(replace(row, text="", record=None), low) for row, low in done]
