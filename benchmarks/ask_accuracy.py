@@ -16,7 +16,7 @@ import kvgrove
 from benchmarks.options import parser_with_model, positive
 from benchmarks.small import show
 from kvgrove import Question
-from kvgrove.api.frontend import AskTask, calibrate, run_task
+from kvgrove.frontend import AskTask, calibrate, run_task
 
 Example = tuple[str, dict[str, Any]]  # A text, and the right answer to each question.
 

@@ -18,9 +18,9 @@ import kvgrove
 from benchmarks.options import parser_with_model, positive
 from benchmarks.small import show, spread, text_for, timed
 from kvgrove.checkpoint.fingerprint import digest
-from kvgrove.storage.blocks import BLOCK_TOKENS, chain_of, seal
-from kvgrove.storage.disk.tier import DiskTier
-from kvgrove.storage.tier import Write
+from kvgrove.tiers.blocks import BLOCK_TOKENS, chain_of, seal
+from kvgrove.tiers.disk.tier import DiskTier
+from kvgrove.tiers.tier import Write
 
 Rows = list[list[str]]
 STRETCH = 512

@@ -12,7 +12,7 @@ from statistics import median
 from benchmarks.options import parser_with_model, positive
 from benchmarks.saved_state import Rows, in_new_process, load
 from benchmarks.small import show, spread, text_for, timed
-from kvgrove.storage.valkey.address import SecretUrl, read_address
+from kvgrove.tiers.valkey.address import SecretUrl, read_address
 
 
 def first_logits(
@@ -31,7 +31,7 @@ def first_logits(
 
 
 def server_totals(url: str) -> dict[str, int]:
-    from kvgrove.storage.valkey.connection import Connection
+    from kvgrove.tiers.valkey.connection import Connection
 
     with closing(Connection(read_address(url))) as connection:
         (text,) = connection.send([("INFO",)])

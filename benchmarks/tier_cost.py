@@ -16,7 +16,7 @@ import kvgrove
 from benchmarks.options import parser_with_model, positive
 from benchmarks.saved_state import Rows, fill_folder, load, made_up_prompt
 from benchmarks.small import show, timed
-from kvgrove.storage.disk import upkeep
+from kvgrove.tiers.disk import upkeep
 
 TEMPLATE = "Review: {text}\nMood: {mood:good|bad}"
 WORDS = "the a plot cast was is very not slow fine dull film story and but too long fun".split()  # noqa: SIM905

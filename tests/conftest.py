@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import kvgrove
+from kvgrove.text.load import read_tokenizer_folder
 from tests.support import backends, cards, chats, checks, network
 from tests.support.families import write_family
 from tests.support.tiny import Tiny, write_tiny
@@ -173,6 +174,16 @@ def smollm_folder():
 @pytest.fixture(scope="session")
 def gpt2_folder():
     return _hub_folder("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def smollm_tokenizer(smollm_folder):
+    return read_tokenizer_folder(smollm_folder)
+
+
+@pytest.fixture(scope="session")
+def gpt2_tokenizer(gpt2_folder):
+    return read_tokenizer_folder(gpt2_folder)
 
 
 @pytest.fixture(scope="session")

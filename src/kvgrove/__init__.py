@@ -3,18 +3,18 @@
 The names here are the public interface. All else in the package is private.
 """
 
-from kvgrove.api.context import Context
-from kvgrove.api.engine import Engine, Stats
-from kvgrove.api.explain import Explanation
-from kvgrove.api.loading import load
-from kvgrove.api.questions import Question
-from kvgrove.api.reply import Job, Reply
-from kvgrove.api.rows.row import Row
-from kvgrove.api.scores import LowMassWarning, Scores
+from kvgrove.calls.context import Context
+from kvgrove.calls.explain import Explanation
+from kvgrove.calls.reply import Job, Reply
+from kvgrove.calls.scores import LowMassWarning, Scores
+from kvgrove.engine import Engine, Stats
 from kvgrove.errors import CacheFull, ContextOverflow, Error, InvalidRequest, ModelError, StateError
+from kvgrove.labels.frames import to_frame
+from kvgrove.labels.questions import Question
+from kvgrove.labels.report import report
+from kvgrove.labels.row import Row
+from kvgrove.loading import load
 from kvgrove.runtime.instance import Pin
-from kvgrove.tables.frames import to_frame
-from kvgrove.tables.report import report
 from kvgrove.text.marked import plain
 
 __version__ = "0.1.0"

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from kvgrove.cli import main
-from kvgrove.storage.disk.folder import BlockFolder
 from kvgrove.system import cache_folder
+from kvgrove.tiers.disk.folder import BlockFolder
 from tests.support.stored import Shelf, block_files, bytes_in, files_in, flip, save_made_up
 
 OLD, NEW = list(range(70)), [*range(32), *range(500, 540)]

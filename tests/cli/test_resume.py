@@ -99,7 +99,7 @@ def test_a_file_begun_on_kernels_that_are_no_longer_the_default_goes_on_there(fi
     if "avx2_bf16" not in _core.supported_targets():
         pytest.skip("needs AVX2, which emulates the former default")
     emulated = ("KVGROVE_ISA", "avx2_bf16", "the avx2_bf16 kernels")
-    monkeypatch.setattr("kvgrove.cli.fill_engines._FORMER_ARITHMETIC", [emulated])
+    monkeypatch.setattr("kvgrove.cli.label.engines._FORMER_ARITHMETIC", [emulated])
     monkeypatch.setenv("KVGROVE_ISA", "avx2_bf16")
     fill("out.csv")
     whole = Path("out.csv").read_bytes()

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvgrove.api import reply
+from kvgrove.calls import reply
 from tests.support.tiny import VOCAB_SIZE, write_tiny
 
 SPECIAL = (

@@ -13,8 +13,8 @@ import numpy as np
 
 import kvgrove
 from kvgrove.errors import StateError
-from kvgrove.storage.disk import upkeep
-from kvgrove.storage.state.file import open_state
+from kvgrove.state_file.file import open_state
+from kvgrove.tiers.disk import upkeep
 from tests.support.checks import assert_same_bits
 from tests.support.stored import Shelf, bytes_in, files_in, made_up_kv, read_made_up, save_made_up
 from tests.support.tiny import random_ids

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import httpx
 import openai
 
-from kvgrove.api.frontend import counters
+from kvgrove.frontend import counters
 from kvgrove.server.run import build_server, listen, url_of
 from kvgrove.server.service import Service
 from kvgrove.server.settings import Limits, Settings

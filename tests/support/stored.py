@@ -1,4 +1,4 @@
-"""Made-up state for tests of `kvgrove.storage` that need no engine, and ways to damage files."""
+"""Made-up state for tests of files and tiers that need no engine, and ways to damage files."""
 
 import contextlib
 import sqlite3
@@ -11,10 +11,10 @@ from blake3 import blake3
 
 from kvgrove.batch import Paged, StateLayout
 from kvgrove.checkpoint.fingerprint import Fingerprint
-from kvgrove.storage.blocks import chain_of, matched_tokens
-from kvgrove.storage.disk.tier import DiskTier
-from kvgrove.storage.state.file import State, write_state
-from kvgrove.storage.store import Found, Store
+from kvgrove.state_file.file import State, write_state
+from kvgrove.tiers.blocks import chain_of, matched_tokens
+from kvgrove.tiers.client import Found, Store
+from kvgrove.tiers.disk.tier import DiskTier
 
 FINGERPRINT = Fingerprint({"weights": "w", "tokenizer": "t"}, "made-up 1 f16")
 LAYOUT = StateLayout((Paged(2, 16),) * 2, "f16")

@@ -12,7 +12,7 @@ from kvgrove.cache.tree import Budget
 from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.runtime.instance import Instance
 from kvgrove.runtime.loop import Loop
-from kvgrove.sampling.sampler import Logits, answer
+from kvgrove.sampling import Logits, answer
 
 TOKENS = (0, 1, 2, 3)
 GARBAGE = 65535

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import kvgrove
-from kvgrove.api.frontend import counters
-from kvgrove.storage.disk.folder import BlockFolder
-from kvgrove.storage.disk.tier import DiskTier
+from kvgrove.frontend import counters
 from kvgrove.tiers import link as tiers
 from kvgrove.tiers import lookup, stack
+from kvgrove.tiers.disk.folder import BlockFolder
+from kvgrove.tiers.disk.tier import DiskTier
 from tests.support.checks import wait_until, work
 from tests.support.stored import (
     block_files,
@@ -311,7 +311,7 @@ with warnings.catch_warnings(record=True) as caught, engine:
     except PermissionError as error:
         print(error.filename)
     engine.logits(list(range(1, 70)))
-    print(len(kvgrove.storage.state.file.read_notes("good")))
+    print(len(kvgrove.state_file.file.read_notes("good")))
 print(len(caught))
 """
     assert run_python(program, tiny_folder, tmp_path).split() == ["good", "0", "1"]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks import shared_store
-from kvgrove.api.frontend import counters
+from kvgrove.frontend import counters
 from kvgrove.tiers import lookup
 from tests.support.checks import assert_same_bits, wait_until
 from tests.support.commands import run_here
@@ -53,7 +53,7 @@ def test_a_hit_is_exact_to_the_token(shared, share, reused, kept, more, hit):
 
 
 def test_blocks_are_fetched_many_to_a_round_trip(shared, share, reused, monkeypatch):
-    from kvgrove.storage.valkey.connection import Connection  # The core's tests run without valkey.
+    from kvgrove.tiers.valkey.connection import Connection  # The core's tests run without valkey.
 
     prompt, batches, send = random_ids(640), [], Connection.send
 

@@ -8,12 +8,12 @@ from itertools import count
 
 import pytest
 
-from kvgrove.api.frontend import counters
+from kvgrove.frontend import counters
 from kvgrove.server.metrics import Metrics
-from kvgrove.storage import store
-from kvgrove.storage.blocks import chain_of
-from kvgrove.storage.valkey.address import read_address
+from kvgrove.tiers import client as store
 from kvgrove.tiers import lookup
+from kvgrove.tiers.blocks import chain_of
+from kvgrove.tiers.valkey.address import read_address
 from tests.support.checks import assert_same_reply, wait_until
 from tests.support.stored import damage, run_python
 from tests.support.tiny import random_ids
@@ -147,7 +147,7 @@ print(len(engine.logits([list(range(first, first + 70)) for first in range(40)])
 
 
 def test_an_answer_that_trickles_in_has_a_deadline():
-    from kvgrove.storage.valkey.connection import Connection
+    from kvgrove.tiers.valkey.connection import Connection
 
     done = threading.Event()
 

@@ -7,20 +7,20 @@ from functools import partial
 
 import pytest
 
-from kvgrove.api.engine import Engine
-from kvgrove.api.frontend import counters
 from kvgrove.backends.base import Variant
 from kvgrove.batch import StateLayout
 from kvgrove.cache.tree import Budget
+from kvgrove.engine import Engine
+from kvgrove.frontend import counters
 from kvgrove.runtime.instance import Instance
 from kvgrove.runtime.loop import Loop
-from kvgrove.storage import store
-from kvgrove.storage.blocks import block_in
-from kvgrove.storage.disk import upkeep
-from kvgrove.storage.disk.tier import DiskTier
-from kvgrove.storage.valkey.address import read_address
 from kvgrove.text.load import read_tokenizer_folder
+from kvgrove.tiers import client as store
 from kvgrove.tiers import stack
+from kvgrove.tiers.blocks import block_in
+from kvgrove.tiers.disk import upkeep
+from kvgrove.tiers.disk.tier import DiskTier
+from kvgrove.tiers.valkey.address import read_address
 from tests.support import toy
 from tests.support.stored import block_files, flip
 from tests.support.valkey_server import needs_valkey

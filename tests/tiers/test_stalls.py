@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvgrove.api.frontend import counters
-from kvgrove.storage import store
-from kvgrove.storage.disk.tier import DiskTier
+from kvgrove.frontend import counters
+from kvgrove.tiers import client as store
 from kvgrove.tiers import lookup, rate_limit, stack
+from kvgrove.tiers.disk.tier import DiskTier
 from tests.support.checks import wait_until
 from tests.support.stored import block_files, compute_and_close, index_locked, run_python
 from tests.support.tiny import random_ids
@@ -171,7 +171,7 @@ def test_a_child_forked_in_the_middle_of_a_spill_can_use_the_tier(
 ):
     program = f"""
 import kvgrove, os, sys, threading, time
-from kvgrove.storage.disk.index import Index
+from kvgrove.tiers.disk.index import Index
 add, inside = Index.add, threading.Event()
 
 def add_slowly(*given, **keywords):

@@ -11,10 +11,11 @@ from typing import Annotated
 import typer
 
 import kvgrove
-from kvgrove.api.frontend import default_kernels
-from kvgrove.cli import cache, chat, fill, generate, score, serve
+from kvgrove.cli import cache, chat, generate, score, serve
+from kvgrove.cli.label import commands as fill
 from kvgrove.cli.status import report
 from kvgrove.errors import Error
+from kvgrove.frontend import default_kernels
 from kvgrove.system import write_utf8_to_pipes
 
 FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141

@@ -16,10 +16,10 @@ from kvgrove import system
 from kvgrove.checks import byte_size
 from kvgrove.cli.options import JsonFlag
 from kvgrove.errors import InvalidRequest, StateError
-from kvgrove.storage.disk import upkeep
-from kvgrove.storage.disk.folder import BlockFolder
-from kvgrove.storage.state.file import open_state
-from kvgrove.tables.cells import counted
+from kvgrove.labels.cells import counted
+from kvgrove.state_file.file import open_state
+from kvgrove.tiers.disk import upkeep
+from kvgrove.tiers.disk.folder import BlockFolder
 
 app = typer.Typer(help="Look after the disk tier and state files.", no_args_is_help=True)
 

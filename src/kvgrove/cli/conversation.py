@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from kvgrove import Context, Engine, plain
-from kvgrove.api.frontend import save_with_notes
 from kvgrove.cli.replies import has_chat_template
 from kvgrove.errors import InvalidRequest, StateError
-from kvgrove.storage.state.file import read_notes
+from kvgrove.frontend import save_with_notes
+from kvgrove.state_file.file import read_notes
 
 Messages = list[dict[str, str]]
 

@@ -15,8 +15,8 @@ import typer
 import kvgrove
 from kvgrove import Engine, system
 from kvgrove.errors import InvalidRequest
-from kvgrove.storage.valkey.address import URL_VARIABLE, SecretUrl
 from kvgrove.tables.text_files import STDIN, read_text
+from kvgrove.tiers.valkey.address import URL_VARIABLE, SecretUrl
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -8,13 +8,12 @@ from typing import Any
 
 import typer
 
-from kvgrove import Context, Engine, Reply
-from kvgrove.api import frontend
+from kvgrove import Context, Engine, Reply, frontend
+from kvgrove.chat.replies.reader import new_reader
+from kvgrove.chat.replies.turn import Part, Text
 from kvgrove.cli.options import escaped_flag, flag, flag_group, json_flag
 from kvgrove.cli.status import Pace, note, prefill_progress, reused
 from kvgrove.errors import ContextOverflow
-from kvgrove.text.replies.reader import new_reader
-from kvgrove.text.replies.turn import Part, Text
 
 _FIELDS = (
     "text",

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from kvgrove import Scores
-from kvgrove.api.templates.parse import parse_options
 from kvgrove.checks import blaming
 from kvgrove.cli.options import (
     EngineFlags,
@@ -20,6 +19,7 @@ from kvgrove.cli.options import (
 from kvgrove.cli.replies import print_json
 from kvgrove.cli.status import bar, note, prefill_progress, reused
 from kvgrove.errors import InvalidRequest
+from kvgrove.labels.templates.parse import parse_options
 
 _FIELDS = ("probs", "best", "expected", "logprobs", "mass", "prompt_tokens", "cached_tokens")
 _WIDEST_BAR = 40

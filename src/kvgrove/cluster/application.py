@@ -10,7 +10,7 @@ from kvgrove.cluster.serve.deployments import bind_engines, bind_front
 from kvgrove.cluster.shares import needs_of_each, threads_of_each
 from kvgrove.errors import InvalidRequest
 from kvgrove.server.settings import Limits, Settings
-from kvgrove.storage.valkey.address import refuse_password
+from kvgrove.tiers.valkey.address import refuse_password
 
 __all__ = ["build"]
 

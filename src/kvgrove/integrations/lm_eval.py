@@ -33,13 +33,12 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"This needs the 'eval' extra. {install_hint('eval')}") from error
 
 import kvgrove
-from kvgrove import Engine, Job
-from kvgrove.api import frontend
+from kvgrove import Engine, Job, frontend
+from kvgrove.chat.render import render_chat
 from kvgrove.checkpoint.fingerprint import digest
 from kvgrove.checks import flag, refuse, whole_number
 from kvgrove.errors import ContextOverflow, InvalidRequest, ModelError
-from kvgrove.storage.valkey.address import given_or_ambient, refuse_password
-from kvgrove.text.chat import render_chat
+from kvgrove.tiers.valkey.address import given_or_ambient, refuse_password
 
 _log = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ from kvgrove.cache.lease import Lease
 from kvgrove.cache.tree import continuation
 from kvgrove.checks import choice, flag, refuse, token_ids, unwrap, whole_number
 from kvgrove.errors import InvalidRequest
+from kvgrove.grammar.constraint import Constraint
 from kvgrove.runtime.instance import Instance
 from kvgrove.runtime.work import PromptScorer, Work
-from kvgrove.sampling.constraint import Constraint
-from kvgrove.sampling.sampler import Sampler, Sampling, read_sampling
+from kvgrove.sampling import Sampler, Sampling, read_sampling
 from kvgrove.text.tokenizer import TextStream
 
 FinishReason = Literal["stop", "length", "cancelled"]

@@ -16,10 +16,10 @@ from kvgrove.cache.lease import Lease
 from kvgrove.cache.snapshots import snapshots_along
 from kvgrove.cache.tree import Snapshot, Tree
 from kvgrove.errors import CacheFull, Closed, ContextOverflow, Error, InvalidRequest
+from kvgrove.grammar.constraint import Grammars
 from kvgrove.runtime.loop import Loop
+from kvgrove.runtime.scheduler import Request
 from kvgrove.runtime.work import Pinning, Work
-from kvgrove.sampling.constraint import Grammars
-from kvgrove.scheduling.scheduler import Request
 
 T = TypeVar("T")
 W = TypeVar("W", bound=Work)

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from itertools import takewhile
+from itertools import dropwhile
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -21,8 +21,9 @@ from kvgrove.batch import SPAN_COLUMNS, Asks, Batch, Results, Scan, Span
 from kvgrove.cache.lease import Lease
 from kvgrove.cache.tree import Budget, Tree
 from kvgrove.errors import Closed, Error, ModelError
+from kvgrove.runtime.scheduler import Plan, Scheduler
 from kvgrove.runtime.work import Work
-from kvgrove.scheduling.scheduler import Plan, Scheduler
+from kvgrove.stack_frames import is_internal
 
 if TYPE_CHECKING:
     from kvgrove.runtime.instance import Instance
@@ -139,18 +140,18 @@ class Loop:
         """Cancel all work, close every instance, and wait until the thread is gone."""
         self.close_soon()
         if not self.forked and not self.on_own_thread:
-            self._thread.join(_patience())
+            self._thread.join(_close_timeout())
 
     def close_variant(self, instance: Instance) -> None:
         """Close one instance, and wait until its memory is free."""
-        closed, patience = threading.Event(), _patience()
-        if instance.tier is not None and not (self.forked or self.on_own_thread or patience):
+        closed, timeout = threading.Event(), _close_timeout()
+        if instance.tier is not None and not (self.forked or self.on_own_thread or timeout):
             with suppress(Closed):
                 instance.tier.flush()  # Here, so that the loop does not wait for the tier.
         self.post(lambda: self.close_instance(instance))
         self.post(closed.set)
         if not self.forked and not self.on_own_thread:
-            while not closed.wait(patience or 0.1) and not patience and self._thread.is_alive():
+            while not closed.wait(timeout or 0.1) and not timeout and self._thread.is_alive():
                 pass
 
     def close_instance(self, instance: Instance) -> None:
@@ -367,16 +368,14 @@ def _check_finite(results: Results, rows: range) -> None:
         )
 
 
-def _patience() -> float | None:
+def _close_timeout() -> float | None:
     """How long `close` may wait: briefly in a signal handler that interrupted one of our calls.
 
     That call may hold a lock that the loop needs. The loop then closes once the handler returns.
     """
-    modules = [
-        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
-    ]
-    ours = [str(name).startswith(("kvgrove.api.", "kvgrove.runtime.")) for name in modules]
-    return _NESTED_CLOSE_SECONDS if any(ours[sum(1 for _ in takewhile(bool, ours)) :]) else None
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    interrupted_us = any(map(is_internal, dropwhile(is_internal, frames)))
+    return _NESTED_CLOSE_SECONDS if interrupted_us else None
 
 
 def step_failure(cause: Exception) -> Error:

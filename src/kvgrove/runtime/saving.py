@@ -11,7 +11,7 @@ from kvgrove.checks import refuse
 from kvgrove.errors import CacheFull, ContextOverflow, StateError
 from kvgrove.runtime.instance import Instance
 from kvgrove.runtime.work import Prefill
-from kvgrove.storage.state.file import State, StateFile, open_state, write_state
+from kvgrove.state_file.file import State, StateFile, open_state, write_state
 
 _LONGEST_SHOWN = 60  # A longer part of a fingerprint is a hash, which tells people nothing.
 

@@ -11,8 +11,8 @@ from kvgrove.cache.lease import Lease
 from kvgrove.cache.snapshots import snapshots_along
 from kvgrove.cache.tree import TokenLogprob, Tree
 from kvgrove.errors import Error
-from kvgrove.sampling.sampler import GREEDY
-from kvgrove.scheduling.scheduler import Request
+from kvgrove.runtime.scheduler import Request
+from kvgrove.sampling import GREEDY
 
 
 class PromptScorer:

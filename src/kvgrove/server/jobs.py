@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from kvgrove import Context, Job, Reply
-from kvgrove.api.frontend import Event, async_events, check_lengths, start_samples
 from kvgrove.errors import CacheFull
+from kvgrove.frontend import Event, async_events, check_lengths, start_samples
 from kvgrove.server.service import Call
 from kvgrove.server.wire import Json, Refusal
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import PydanticCustomError
 
+from kvgrove.chat.render import medium_of
 from kvgrove.server.fields import Fields, Items
 from kvgrove.server.wire import Json, unsupported
-from kvgrove.text.chat import medium_of
 
 MAX_TOOLS = 128
 

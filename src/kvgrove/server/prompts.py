@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvgrove import Context
-from kvgrove.api import frontend
+from kvgrove import Context, frontend
+from kvgrove.chat.replies.tools import ToolChoice
 from kvgrove.checks import blaming
 from kvgrove.errors import InvalidRequest
 from kvgrove.server.fields import ForModel, Items, split_prompts
@@ -12,7 +12,6 @@ from kvgrove.server.messages import ChatFields, Function, Messages
 from kvgrove.server.service import Call
 from kvgrove.server.tools import tool_choice
 from kvgrove.server.wire import Json, Refusal, unsupported
-from kvgrove.text.replies.tools import ToolChoice
 
 
 class Prompted(ForModel, ChatFields):

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag
 
+from kvgrove.chat.replies.calls import Call
+from kvgrove.chat.replies.turn import Part
 from kvgrove.server.fields import Fields, Items
 from kvgrove.server.messages import (
     Empty,
@@ -19,8 +21,6 @@ from kvgrove.server.messages import (
 )
 from kvgrove.server.tools import arguments_text
 from kvgrove.server.wire import Json
-from kvgrove.text.replies.calls import Call
-from kvgrove.text.replies.turn import Part
 
 ItemEvent = tuple[str, Json]  # Its type without "response.", and its fields.
 

@@ -15,8 +15,7 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
 
-from kvgrove import Engine
-from kvgrove.api import frontend
+from kvgrove import Engine, frontend
 from kvgrove.errors import Error
 from kvgrove.server.budget import ByteBudget
 from kvgrove.server.metrics import Metrics

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvgrove.api.frontend import MOST_ROWS
+from kvgrove.frontend import MOST_ROWS
 
 MAX_SAMPLES = 128
 MAX_TOP_LOGPROBS = 20

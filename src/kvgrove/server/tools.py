@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Literal
 
+from kvgrove.chat.replies.calls import Call
+from kvgrove.chat.replies.tools import ToolChoice
 from kvgrove.server.messages import Function
 from kvgrove.server.wire import unsupported
-from kvgrove.text.replies.calls import Call
-from kvgrove.text.replies.tools import ToolChoice
 
 Mode = Literal["none", "auto", "required"]
 

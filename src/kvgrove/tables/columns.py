@@ -1,15 +1,9 @@
 """Match the column names of a file with the fields of a template."""
 
-import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 
 from kvgrove.errors import InvalidRequest
-
-
-def loose(name: str) -> str:
-    """Reduce a name so that `Review Text`, `review_text` and `reviewText` are equal."""
-    return re.sub(r"[\s_\-\u200b\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
+from kvgrove.labels.columns import loose
 
 
 def find_column(field: str, columns: Iterable[str], place: str) -> str | None:

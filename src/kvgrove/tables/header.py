@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from itertools import dropwhile, islice
 
 from kvgrove.errors import InvalidRequest
-from kvgrove.tables.columns import loose, require_columns
+from kvgrove.labels.columns import loose
+from kvgrove.tables.columns import require_columns
 
 NO_SEPARATOR = "\x1f"  # For a table of one column, whose cells may hold any of the others.
 SAMPLE_LINES, SAMPLE_LINE_LENGTH = 70, 20_000

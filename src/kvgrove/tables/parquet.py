@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kvgrove.errors import InvalidRequest
-from kvgrove.tables.cells import as_text
+from kvgrove.labels.cells import as_text
 from kvgrove.tables.columns import require_columns
 from kvgrove.tables.grid import Placed, Reading
 

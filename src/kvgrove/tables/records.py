@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from kvgrove.errors import InvalidRequest
+from kvgrove.labels.cells import as_text, counted
 from kvgrove.tables.binary_formats import binary_format
-from kvgrove.tables.cells import as_text, counted
 from kvgrove.tables.columns import find_column, require_columns
 from kvgrove.tables.delimited import read_table
 from kvgrove.tables.grid import Placed, Reading

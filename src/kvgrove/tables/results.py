@@ -4,72 +4,17 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from kvgrove.api.rows.row import Row
-from kvgrove.api.templates.parse import Choice, Slot
 from kvgrove.errors import InvalidRequest
+from kvgrove.labels.cells import as_text
+from kvgrove.labels.columns import AddedColumn
 from kvgrove.tables.binary_formats import SUFFIXES, require_packages
-from kvgrove.tables.cells import as_text
-from kvgrove.tables.columns import loose
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-][0-9.,]*[0-9](?:[eE][+-]?[0-9]+|%)?")
-
-
-@dataclass(frozen=True)
-class AddedColumn:
-    name: str
-    slot: Slot
-    shows: Literal["value", "prob", "expected", "option"]
-    option: Any = None  # Whose probability it shows.
-
-    def cell(self, row: Row) -> Any:
-        if row.error is not None:
-            return None
-        if self.shows == "value":
-            return row.values[self.slot.name]
-        scores = row.scores[self.slot.name]
-        if self.shows == "expected":
-            return scores.expected
-        return scores.probs[scores.best if self.shows == "prob" else self.option]
-
-    def examples(self) -> Sequence[Any]:
-        """Values of each type that its cells can have."""
-        if self.shows != "value":
-            return [0.5]
-        return self.slot.options if isinstance(self.slot, Choice) else [""]
-
-
-def added_columns(
-    slots: Iterable[Slot], taken: Iterable[str], all_probs: bool = False
-) -> list[AddedColumn]:
-    """List the columns that the slots add. None may be named like another, or like one `taken`."""
-    added: list[AddedColumn] = []
-    names = {loose(name): name for name in taken}
-    for slot in slots:
-        own = [AddedColumn(slot.name, slot, "value")]
-        if isinstance(slot, Choice):
-            own.append(AddedColumn(f"{slot.name}_prob", slot, "prob"))
-            if slot.is_numeric:
-                own.append(AddedColumn(f"{slot.name}_expected", slot, "expected"))
-            for option in slot.options if all_probs else ():
-                name = f"{slot.name}_prob_{as_text(option)}"
-                own.append(AddedColumn(name, slot, "option", option))
-        for column in own:
-            if loose(column.name) in names:
-                kind = "slot" if slot.place.startswith("{") else "question"
-                raise InvalidRequest(
-                    f"The {kind} {slot.place.removeprefix('question ')} adds the column "
-                    f"{column.name!r}, but there is a column {names[loose(column.name)]!r} "
-                    f"already. Rename the {kind}."
-                )
-        names |= {loose(column.name): column.name for column in own}  # Options -1 and 1 may stay.
-        added += own
-    return added
 
 
 class JsonLines:

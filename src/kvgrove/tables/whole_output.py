@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from kvgrove.labels.columns import AddedColumn
 from kvgrove.tables.records import Records
-from kvgrove.tables.results import AddedColumn
 
 
 class Journal:

@@ -16,8 +16,8 @@ from openpyxl.cell import WriteOnlyCell
 from openpyxl.cell.read_only import EMPTY_CELL
 
 from kvgrove.errors import InvalidRequest
-from kvgrove.tables.cells import as_text
-from kvgrove.tables.columns import loose
+from kvgrove.labels.cells import as_text
+from kvgrove.labels.columns import loose
 from kvgrove.tables.grid import Line, Placed, Reading, read_grid
 from kvgrove.tables.header import SAMPLE_LINES, find_header
 

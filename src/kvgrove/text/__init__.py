@@ -1,1 +1,1 @@
-"""Text to tokens and back: the tokenizer, joins, chat templates and streaming."""
+"""Text to tokens and back: the tokenizer, joins and streaming."""

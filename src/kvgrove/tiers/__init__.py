@@ -1,1 +1,1 @@
-"""The link from the runtime to state outside memory."""
+"""State outside memory: the disk tier, the shared store, and the runtime's link to them."""

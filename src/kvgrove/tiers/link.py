@@ -13,9 +13,9 @@ from kvgrove.cache.lease import Lease
 from kvgrove.cache.snapshots import NEAR
 from kvgrove.errors import CacheFull
 from kvgrove.runtime.instance import Instance, Stored, TierCounts
-from kvgrove.scheduling.scheduler import Request
-from kvgrove.storage.blocks import BLOCK_TOKENS, Block
-from kvgrove.storage.store import Found, Store
+from kvgrove.runtime.scheduler import Request
+from kvgrove.tiers.blocks import BLOCK_TOKENS, Block
+from kvgrove.tiers.client import Found, Store
 from kvgrove.tiers.lookup import Lookup, chain_for, in_pieces
 from kvgrove.tiers.rate_limit import SHORT_TOKENS, RateLimit
 from kvgrove.tiers.writer import Writer

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from kvgrove.runtime.instance import Instance
-from kvgrove.storage.blocks import BLOCK_TOKENS, Block, chain_of
-from kvgrove.storage.store import Found
+from kvgrove.tiers.blocks import BLOCK_TOKENS, Block, chain_of
+from kvgrove.tiers.client import Found
 
 _PIECE_BYTES = 8 << 20  # State moves in pieces, so that I/O overlaps with copying it.
 

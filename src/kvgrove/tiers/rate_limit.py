@@ -2,7 +2,7 @@
 
 import time
 
-from kvgrove.storage.blocks import BLOCK_TOKENS
+from kvgrove.tiers.blocks import BLOCK_TOKENS
 
 SHORT_TOKENS = 256  # A request is short if memory lacks fewer of its tokens.
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from kvgrove.errors import InvalidRequest
 from kvgrove.runtime.instance import Instance, Stored, TierCounts, TierLink
-from kvgrove.scheduling.scheduler import Request
-from kvgrove.storage.store import Store
-from kvgrove.storage.valkey.address import Address
+from kvgrove.runtime.scheduler import Request
+from kvgrove.tiers.client import Store
 from kvgrove.tiers.link import Link
+from kvgrove.tiers.valkey.address import Address
 
 _DISK_TIMEOUT = 2.0
 
@@ -41,7 +41,7 @@ def open_tiers(places: Places, instance: Instance) -> TierLink | None:
 def _open_stores(places: Places, model_name: str) -> dict[str, Store]:
     stores = {}
     if places.cache_dir is not None:
-        from kvgrove.storage.disk.tier import DiskTier
+        from kvgrove.tiers.disk.tier import DiskTier
 
         if Path(path := os.path.expanduser(places.cache_dir)).parts[:1] == ("~",):
             raise InvalidRequest("cache_dir begins with ~, but there is no home folder. Set HOME.")
@@ -49,7 +49,7 @@ def _open_stores(places: Places, model_name: str) -> dict[str, Store]:
         tier = DiskTier(folder, places.disk, model_name)
         stores["disk"] = Store(tier, f"the cache folder {folder}", _DISK_TIMEOUT)
     if (address := places.address) is not None:
-        from kvgrove.storage.valkey.tier import ValkeyTier
+        from kvgrove.tiers.valkey.tier import ValkeyTier
 
         description = f"the shared store at {address.place}"
         stores["shared"] = Store(ValkeyTier(address), description, address.timeout)

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 
 from kvgrove.runtime.instance import Instance
-from kvgrove.storage.blocks import BLOCK_TOKENS, Block
-from kvgrove.storage.store import Store
+from kvgrove.tiers.blocks import BLOCK_TOKENS, Block
+from kvgrove.tiers.client import Store
 from kvgrove.tiers.lookup import Lookup, chain_for, in_pieces
 
 _REMEMBERED_WRITES = 4096

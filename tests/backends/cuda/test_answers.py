@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvgrove.batch import DRAWN, Asks, Extra, Penalties
-from kvgrove.sampling.sampler import GREEDY, Logits, answer
+from kvgrove.sampling import GREEDY, Logits, answer
 from tests.support.cards import ON_CARD
 
 pytestmark = pytest.mark.triton

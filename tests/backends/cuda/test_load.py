@@ -17,7 +17,7 @@ def fallback(monkeypatch):
     """The transformers backend, on the CPU whatever is asked."""
     from dataclasses import replace
 
-    from kvgrove.api import loading
+    from kvgrove import loading
 
     on_any = loading._open_transformers
     monkeypatch.setattr(
@@ -47,7 +47,7 @@ def test_auto_takes_no_untried_kernel(new_engine, fallback, monkeypatch):
 
 
 def test_without_triton_it_says_what_to_install(new_engine, monkeypatch):
-    monkeypatch.setattr("kvgrove.api.loading.find_spec", lambda name: name != "triton")
+    monkeypatch.setattr("kvgrove.loading.find_spec", lambda name: name != "triton")
     with pytest.raises(kvgrove.InvalidRequest, match=r"pip install .*\[cuda\]"):
         new_engine(**NATIVE)
 

@@ -10,8 +10,8 @@ import kvgrove
 from kvgrove import system
 from kvgrove.backends.cpu.panels import Piece
 from kvgrove.backends.cpu.quant_layout import dequantize
-from kvgrove.backends.cpu.quant_rounding import round_rows
 from kvgrove.checkpoint.quantized import BLOCKS
+from kvgrove.checkpoint.rounding import round_rows
 from tests.support.checks import assert_same_bits
 from tests.support.families import float32_model, logits_of
 from tests.support.gguf_files import QUANTIZED, random_blocks, write_gguf, write_quantized

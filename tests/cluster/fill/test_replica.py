@@ -6,10 +6,10 @@ from itertools import count, pairwise
 import pytest
 
 import kvgrove
-from kvgrove.api.frontend import FillTask, LowMassCount
 from kvgrove.cluster.fill import replica as fill_replica
 from kvgrove.cluster.fill.replica import Filled, FillReplica, Order, Shard
 from kvgrove.cluster.fill.shards import LOAD, Dealer
+from kvgrove.frontend import FillTask, LowMassCount
 from tests.support.commands import assert_refused, run_here
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvgrove.LowMassWarning")

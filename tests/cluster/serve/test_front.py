@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from kvgrove.api.frontend import counters
+from kvgrove.frontend import counters
 from tests.support.checks import wait_until
 from tests.support.fronts import fronting
 from tests.support.replicas import metric

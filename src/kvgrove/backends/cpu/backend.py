@@ -20,7 +20,7 @@ from kvgrove.checkpoint import Checkpoint
 from kvgrove.models.adapter import Adapter
 from kvgrove.models.lowering import lower
 from kvgrove.models.ops import RESIDUAL, Model
-from kvgrove.sampling.sampler import Logits, answer, rows_on_host
+from kvgrove.sampling import Logits, answer, rows_on_host
 
 _SLOT_COLUMNS = [SPAN_COLUMNS.index(name) for name in ("state_in", "state_out", "save_slot")]
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from kvgrove import _core
 from kvgrove.backends.cpu import quant_layout
-from kvgrove.backends.cpu.quant_rounding import round_rows
 from kvgrove.checkpoint.quantized import BLOCKS
+from kvgrove.checkpoint.rounding import round_rows
 from kvgrove.checkpoint.tensor import as_float32
 from kvgrove.models import ops
 from kvgrove.models.tensors import StoredPart

@@ -11,9 +11,9 @@ from kvgrove import _core, system
 from kvgrove.backends.cpu.memory import Region
 from kvgrove.backends.cpu.packing import Packing
 from kvgrove.backends.cpu.panels import Piece
-from kvgrove.backends.cpu.quant_rounding import KINDS
 from kvgrove.checkpoint import Checkpoint
 from kvgrove.checkpoint.quantized import BLOCKS
+from kvgrove.checkpoint.rounding import KINDS
 from kvgrove.errors import InvalidRequest, ModelError
 from kvgrove.models import ops
 from kvgrove.models.tensors import StoredPart, check_vector, read_vector

@@ -28,7 +28,7 @@ from kvgrove.batch import PAGE_SIZE, Asks, Batch, Extra, Scan
 from kvgrove.checkpoint import open_checkpoint
 from kvgrove.models import build_model, ops
 from kvgrove.models.lowering import lower
-from kvgrove.sampling.sampler import GREEDY
+from kvgrove.sampling import GREEDY
 
 Floats = NDArray[np.float32]
 

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvgrove.backends.cpu.quant_layout import dequantize
-from kvgrove.backends.cpu.quant_rounding import round_rows
 from kvgrove.backends.cpu.weights import rounded_type
 from kvgrove.backends.cuda.card import Card
 from kvgrove.checkpoint import Checkpoint
 from kvgrove.checkpoint.quantized import BLOCKS
+from kvgrove.checkpoint.rounding import round_rows
 from kvgrove.checkpoint.tensor import as_float32
 from kvgrove.errors import ModelError
 from kvgrove.models import ops

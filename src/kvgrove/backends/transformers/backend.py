@@ -17,7 +17,7 @@ from kvgrove.backends.transformers.pool import KvShape, Pool
 from kvgrove.backends.transformers.twin import recording
 from kvgrove.batch import PAGE_SIZE, Batch, Paged, Results, Span, StateLayout
 from kvgrove.errors import CacheFull, ModelError
-from kvgrove.sampling.sampler import Logits, answer, rows_on_host
+from kvgrove.sampling import Logits, answer, rows_on_host
 
 
 class TransformersBackend:

@@ -10,10 +10,10 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from kvgrove import LowMassWarning, Row
-from kvgrove.api.frontend import LowMassCount
 from kvgrove.cluster.fill.replica import Filled, FillReplica, Order, Shard, Values
 from kvgrove.cluster.fill.shards import LOAD, Dealer
 from kvgrove.cluster.shares import needs_of_each, warn_if_crowded
+from kvgrove.frontend import LowMassCount
 
 
 class ReplicaPool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvgrove import Engine, Error, InvalidRequest, ModelError, Row
-from kvgrove.api.frontend import Calibration, RowWarnings, Task, run_part
 from kvgrove.cluster.shares import load_replica
+from kvgrove.frontend import Calibration, RowWarnings, Task, run_part
 
 # One death may be bad luck. After this many, the work itself is taken for the cause.
 DEATHS = 2

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from kvgrove.api.frontend import FIRST_ROWS, MOST_ROWS
 from kvgrove.cluster.fill.replica import DEATHS, Filled, Shard, Values
+from kvgrove.frontend import FIRST_ROWS, MOST_ROWS
 
 LOAD = Shard(0, ())  # A new replica's first. One that the cluster has no room for holds up no row.
 _SHARD_CHARACTERS = 1 << 20

@@ -16,7 +16,7 @@ from ray.serve._private import replica as serve_replica
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from kvgrove.api import frontend
+from kvgrove import frontend
 from kvgrove.cluster.serve.fleet import ReplicaLost
 from kvgrove.cluster.serve.front import Front
 from kvgrove.cluster.serve.replica import Facts, Part, Replica, ReplicaRequest
@@ -26,7 +26,7 @@ from kvgrove.errors import InvalidRequest
 from kvgrove.server.auth import check_settings
 from kvgrove.server.run import keep_prompts_out_of_the_log
 from kvgrove.server.settings import Settings
-from kvgrove.storage.valkey.address import given_or_ambient
+from kvgrove.tiers.valkey.address import given_or_ambient
 
 QUIET = {"log_level": "ERROR", "enable_access_log": False}
 _NO_LIMIT = 1_000_000  # The front keeps the queue. Serve's limit of 5 would starve the batches.

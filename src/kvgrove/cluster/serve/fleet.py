@@ -8,7 +8,6 @@ import logging
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from typing import Any, Protocol, TypeVar
 
-from kvgrove.api.frontend import PAGE_SIZE
 from kvgrove.cluster.serve.placement import (
     BLOCK_BYTES,
     Holder,
@@ -18,6 +17,7 @@ from kvgrove.cluster.serve.placement import (
     prefix_of,
 )
 from kvgrove.cluster.serve.replica import Facts, Part, ReplicaRequest
+from kvgrove.frontend import PAGE_SIZE
 from kvgrove.server.wire import Refusal
 
 T = TypeVar("T")

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from starlette.types import Message, Scope
 
-from kvgrove import Engine
-from kvgrove.api import frontend
+from kvgrove import Engine, frontend
 from kvgrove.server.app import create_app
 from kvgrove.server.middleware import replay
 from kvgrove.server.service import Service

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
-from kvgrove.api import frontend
+from kvgrove import frontend
 from kvgrove.errors import Error
 from kvgrove.server.fields import ForModel, Items
 from kvgrove.server.service import Call, CurrentCall, Service

@@ -8,8 +8,7 @@ from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
 
-from kvgrove import Explanation
-from kvgrove.api import frontend
+from kvgrove import Explanation, frontend
 from kvgrove.server.prompts import Prompted
 from kvgrove.server.service import AnyCall, BaseCall, CurrentCall
 from kvgrove.server.settings import MAX_PIN_SECONDS

@@ -10,7 +10,12 @@ from pydantic import Field
 from starlette.responses import Response
 
 from kvgrove import Context, Reply
-from kvgrove.api.frontend import Event, turn_of
+from kvgrove.chat.replies import calls
+from kvgrove.chat.replies.parts import as_message
+from kvgrove.chat.replies.reader import new_reader
+from kvgrove.chat.replies.tools import ToolChoice
+from kvgrove.chat.replies.turn import Part, Text, Turn
+from kvgrove.frontend import Event, turn_of
 from kvgrove.server.choices import heading, stream_choices
 from kvgrove.server.fields import Fields, Items, NamedSchema, SamplingRequest, schema_keywords
 from kvgrove.server.jobs import Jobs, finish_reason
@@ -21,11 +26,6 @@ from kvgrove.server.service import Call, CurrentCall
 from kvgrove.server.settings import MAX_TOP_LOGPROBS
 from kvgrove.server.tools import Mode, arguments_text, tool_choice
 from kvgrove.server.wire import Json, json_response, unsupported
-from kvgrove.text.replies import calls
-from kvgrove.text.replies.parts import as_message
-from kvgrove.text.replies.reader import new_reader
-from kvgrove.text.replies.tools import ToolChoice
-from kvgrove.text.replies.turn import Part, Text, Turn
 
 router = APIRouter()
 

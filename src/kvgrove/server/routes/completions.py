@@ -9,7 +9,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from kvgrove import Reply
-from kvgrove.api.frontend import Event
+from kvgrove.frontend import Event
 from kvgrove.server.choices import heading, stream_choices
 from kvgrove.server.fields import Prompts, SamplingRequest, split_prompts
 from kvgrove.server.jobs import Jobs, finish_reason

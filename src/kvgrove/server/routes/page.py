@@ -8,9 +8,9 @@ from importlib.resources import files
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from kvgrove.api import frontend
-from kvgrove.api.explain import show_part
-from kvgrove.api.frontend import Branch
+from kvgrove import frontend
+from kvgrove.calls.explain import show_part
+from kvgrove.frontend import Branch
 from kvgrove.server.prompts import Prompted
 from kvgrove.server.routes.cache import ADVICE, explanation_fields
 from kvgrove.server.service import Call, CurrentCall

@@ -13,7 +13,11 @@ from pydantic_core import PydanticCustomError
 from starlette.responses import Response
 
 from kvgrove import Context, Reply
-from kvgrove.api.frontend import Event, turn_of
+from kvgrove.chat.replies.parts import as_message
+from kvgrove.chat.replies.reader import new_reader
+from kvgrove.chat.replies.tools import ToolChoice
+from kvgrove.chat.replies.turn import Part
+from kvgrove.frontend import Event, turn_of
 from kvgrove.server.fields import (
     Fields,
     Generating,
@@ -29,10 +33,6 @@ from kvgrove.server.response_items import InputItem, ItemEvent, Output, as_messa
 from kvgrove.server.service import AnyCall, Call, CurrentCall
 from kvgrove.server.tools import Mode, tool_choice
 from kvgrove.server.wire import Json, event, event_stream, json_response, unsupported
-from kvgrove.text.replies.parts import as_message
-from kvgrove.text.replies.reader import new_reader
-from kvgrove.text.replies.tools import ToolChoice
-from kvgrove.text.replies.turn import Part
 
 router = APIRouter()
 

@@ -8,8 +8,8 @@ from pydantic import Field
 from starlette.responses import Response
 
 from kvgrove import Row, Scores
-from kvgrove.api.frontend import check_lengths, score_quietly
-from kvgrove.api.templates.parse import Choice, parse_template
+from kvgrove.frontend import check_lengths, score_quietly
+from kvgrove.labels.templates.parse import Choice, parse_template
 from kvgrove.server.fields import ForModel, Items, Prompts, split_prompts
 from kvgrove.server.messages import Messages
 from kvgrove.server.prompts import Prompted

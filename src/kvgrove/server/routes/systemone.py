@@ -9,8 +9,8 @@ from pydantic import Field
 from starlette.responses import Response
 
 from kvgrove import Question, Scores
-from kvgrove.api.frontend import ask_quietly
 from kvgrove.errors import InvalidRequest
+from kvgrove.frontend import ask_quietly
 from kvgrove.server.fields import Fields, ForModel, Items
 from kvgrove.server.service import CurrentCall
 from kvgrove.server.settings import MAX_OPTIONS, MAX_QUESTIONS

@@ -1,1 +1,0 @@
-"""The public interface. Import its names from `kvgrove`."""

@@ -1,0 +1,1 @@
+"""What an engine's methods do: contexts, replies, scores, logits and explanations."""

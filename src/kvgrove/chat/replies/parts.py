@@ -1,0 +1,88 @@
+"""Collecting the parts of a reply, without the white space that only sets them apart."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from kvgrove.chat.replies.calls import Call
+from kvgrove.chat.replies.turn import Part, Text, Turn
+
+
+class Parts:
+    """Takes a reply's thinking, content and calls in order, and hands on what is certain.
+
+    White space is held until it is known whether text follows. Content that has no thinking and
+    no call beside it keeps all of its own.
+    """
+
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+        self._ready: list[Part] = []
+        self._space = ""  # Held back, of the content.
+        self._gap = ""  # What was held back when a call came.
+        self._thought_space = ""
+        self._has_thought = turn.stage == "thinking" and not turn.prompt.rstrip().endswith(
+            turn.thinking.opening.strip()
+        )
+        self._trims_start = turn.stage == "thinking"
+        self.has_content = turn.stage == "content"
+        self.calls = 0
+
+    def begin_thinking(self) -> None:
+        self._trims_start = True
+        self._thought_space = "\n\n" * self._has_thought
+
+    def add_thinking(self, text: str) -> None:
+        text = self._thought_space + text if self._has_thought else text.lstrip()
+        words = text.rstrip()
+        self._thought_space = text[len(words) :]
+        if words:
+            self._has_thought = True
+            self._add(Text("reasoning_content", words))
+
+    def add_content(self, text: str) -> None:
+        text = self._space + text
+        if self._trims_start and not self.has_content:
+            text = text.lstrip()
+        words = text.rstrip()
+        self._space = text[len(words) :]
+        if words:
+            gap = "" if words[0].isspace() or not self.has_content else self._gap
+            self._add(Text("content", gap + words))
+            self.has_content, self._gap = True, ""
+
+    def add_calls(self, calls: Iterable[Call], source: str) -> None:
+        """Take the calls that were read from the text `source`."""
+        for call in calls:
+            if self._turn.parallel or not self.calls:
+                self._ready.append(self._turn.with_id(call, self.calls, source))
+            self.calls += 1
+        self._gap, self._space, self._trims_start = self._space or self._gap, "", True
+
+    def end(self) -> None:
+        if self._space and not self.calls:
+            self._add(Text("content", self._space))
+        self._space = ""
+
+    def take(self) -> list[Part]:
+        ready, self._ready = self._ready, []
+        return ready
+
+    def _add(self, new: Text) -> None:
+        last = self._ready[-1] if self._ready else None
+        if isinstance(last, Text) and last.key == new.key:
+            self._ready[-1] = Text(new.key, last.text + new.text)
+        else:
+            self._ready.append(new)
+
+
+def as_message(parts: Iterable[Part]) -> dict[str, Any]:
+    """An assistant's message in transformers' shape, without the keys that would be empty."""
+    texts: dict[str, list[str]] = {"content": [], "reasoning_content": []}
+    calls = []
+    for part in parts:
+        if isinstance(part, Call):
+            calls.append(part.as_dict())
+        else:
+            texts[part.key].append(part.text)
+    message = {key: "".join(pieces) for key, pieces in texts.items()} | {"tool_calls": calls}
+    return {"role": "assistant"} | {key: value for key, value in message.items() if value}

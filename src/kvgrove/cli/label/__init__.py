@@ -1,0 +1,1 @@
+"""The commands that label a table: `fill` and `ask`."""

@@ -1,0 +1,1 @@
+"""Labelling: questions and templates over many records, their rows, frames and the report."""

@@ -1,1 +1,0 @@
-"""Which tokens run in the next step. Integers only."""

@@ -1,1 +1,0 @@
-"""State outside memory: the state file, and tiers that hold blocks of opaque bytes."""

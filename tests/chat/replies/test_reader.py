@@ -1,0 +1,173 @@
+"""Reading replies: each format, what stays content, and any cutting of the stream."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvgrove.chat.replies.calls import Call, write_calls
+from kvgrove.chat.replies.formats import BARE, FAMILIES, THINK, THINKING, UNWRITTEN
+from kvgrove.chat.replies.parts import as_message
+from kvgrove.chat.replies.reader import new_reader
+from kvgrove.chat.replies.tools import read_tools
+from kvgrove.chat.replies.turn import Turn
+from tests.support.chats import DECLARED, tool
+
+TYPES = {"text": {"type": "string"}, "n": {"anyOf": [{"type": "number"}, {"type": "null"}]}}
+TOOLS = read_tools([tool("f", {"properties": TYPES}), tool("f.g-2", None)], None)
+CHANNELS = THINKING[0]
+TURNS = [
+    Turn(tools=TOOLS, forms=forms, thinking=CHANNELS if "$note" in forms[0].call else THINK)
+    for forms in (*FAMILIES, *(forms for _, forms in UNWRITTEN[:2]))
+]
+TAGGED, XML = TURNS[:2]
+LLAMA = next(turn for turn in TURNS if turn.forms[0] is BARE)
+OPEN = replace(TAGGED, prompt="<think>\n", stage="thinking")
+OWN = [
+    Turn(tools=TOOLS, forms=turn.forms, response_template=DECLARED[name])
+    for name, turn in (("json", TAGGED), ("xml", XML))
+]
+OBJECT = '{"name": "f", "arguments": {"n": 1}}'
+CALL = f"<tool_call>\n{OBJECT}\n</tool_call>"
+ONE = [("f", {"n": 1})]
+
+
+def read(turn, *pieces, cut=False):
+    reader = new_reader(turn)
+    parts = [part for piece in pieces for part in reader.push(piece)]
+    return as_message(parts + reader.finish(cut=cut))
+
+
+def summary(message):
+    calls = [tuple(call["function"].values()) for call in message.get("tool_calls", [])]
+    return message.get("reasoning_content"), message.get("content"), calls
+
+
+def name_of(turn):
+    return (
+        turn.forms[0].opening + turn.forms[0].call[:8] + " declared" * bool(turn.response_template)
+    )
+
+
+@pytest.mark.parametrize(
+    ("turn", "text", "expected"),
+    [
+        (TAGGED, f"<think>\nOr {CALL}?\n</think>\n\n{CALL}", (f"Or {CALL}?", None, ONE)),
+        (OWN[0], f"<think>\nOr {CALL}?\n</think>\n\n{CALL}", (f"Or {CALL}?", None, ONE)),
+        (OPEN, f"Or {CALL}", (f"Or {CALL}", None, [])),
+        (OPEN, " a\n</think>\n\nb </think>\n", ("a", "b </think>\n", [])),
+        (TAGGED, "Use <think>a</think>", (None, "Use <think>a</think>", [])),
+        (TAGGED, f"One:\n{CALL}\nTwo:\n{CALL}\n", (None, "One:\nTwo:", ONE * 2)),
+        (TAGGED, f"<tool_call>oops {CALL}", (None, "<tool_call>oops", ONE)),
+        (TAGGED, f"<tool_call>{OBJECT}\n{OBJECT}</tool_call>", (None, None, ONE * 2)),
+        (TAGGED, f"<tool_call>{OBJECT}", (None, None, ONE)),
+        (TAGGED, '<tool_call>{"name": "f", "arguments": "{\\"n\\": 1}"}', (None, None, ONE)),
+        (LLAMA, OBJECT, (None, None, ONE)),
+        (LLAMA, f"{OBJECT}; {OBJECT}", (None, None, ONE * 2)),
+        (LLAMA, f"<|python_tag|>{OBJECT};{OBJECT}", (None, None, ONE * 2)),
+        (LLAMA, f"Like {OBJECT}", (None, f"Like {OBJECT}", [])),
+        (
+            XML,
+            "<tool_call><function=f><parameter=text>\n 12\n\n</parameter><parameter=n>None"
+            "</parameter></function></tool_call>",
+            (None, None, [("f", {"text": " 12\n", "n": None})]),
+        ),
+        (
+            next(turn for turn in TURNS if turn.thinking is CHANNELS),
+            "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>commentary"
+            "<|message|>b<|end|><|start|>assistant<|channel|>commentary to=functions.f "
+            '<|constrain|>json<|message|>{"n":1}<|call|>',
+            ("a", "b", ONE),
+        ),
+        (replace(TAGGED, drops_space=True), "  a ", (None, " a ", [])),
+    ],
+)
+def test_what_models_write(turn, text, expected):
+    assert summary(read(turn, text)) == summary(read(turn, *text)) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a < b and <tool",
+        "\n ends in space \n",
+        '<tool_call>{"name": "f", "argu',
+        '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>',
+        '<tool_call>{"name": "f", "args": {"n": 1}}</tool_call>',
+        '<tool_call>{"name": ["f"]}</tool_call>',
+        '<tool_call>{"name": "f", "arguments": {"text": "\\ud800"}}</tool_call>',
+        '{"name": "f", "parameters": {"n": NaN}}',
+        '{"name": "f", "parameters": {"n": 1e999}}',
+        '{"answer": 1}',
+        '<tool_call>{"a": ' + "[" * 5000,
+    ],
+    ids=lambda text: text[:30],
+)
+def test_what_is_no_valid_call_stays_content(text):
+    for turn in TURNS + OWN:
+        assert read(turn, text) == {"role": "assistant", "content": text}
+
+
+@pytest.mark.parametrize("turn", TURNS + OWN, ids=name_of)
+def test_no_call_that_is_cut_short_is_a_call_and_none_of_it_is_lost(turn):
+    text = write_calls([Call("f", {"text": "a", "n": 12}, "abcdefghi")], turn.forms[0])
+
+    for end in range(1, len(text)):
+        assert read(turn, text[:end], cut=True) == {"role": "assistant", "content": text[:end]}
+
+
+HARD = ["</tool_call>", "<tool_call>", "</think>", "<|message|>", "[TOOL_CALLS]", "</parameter>x"]
+HARD += ['"', "'", "\\", "\n", " ", "}", ")]", ", n=", "1", "null", "é", "天気", "שלום", "🦒"]
+TEXTS = st.lists(st.sampled_from(HARD), max_size=5).map("".join)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-99, 99) | st.just(-1.5e-7) | TEXTS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("aé"), inner),
+    max_leaves=4,
+)
+ARGUMENTS = st.fixed_dictionaries(
+    {},
+    optional={"text": TEXTS, "n": st.none() | st.integers(), "more": st.lists(VALUES, max_size=2)},
+)
+
+
+def cut_up(data, text):
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
+    return [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(TURNS + OWN[:1]), st.lists(ARGUMENTS, min_size=1, max_size=2), st.data())
+def test_written_calls_are_read_back_however_the_stream_is_cut(turn, arguments, data):
+    form, thinking = data.draw(st.sampled_from(turn.forms)), turn.thinking
+    is_single = form.between is None and form.separator is None
+    calls = [Call("f", each, "abcdefghi") for each in arguments[: 1 if is_single else 2]]
+    text = f"{thinking.opening}Hm 天.{thinking.closing}{write_calls(calls, form)}"
+
+    whole = read(turn, text)
+
+    assert summary(whole) == ("Hm 天.", None, [call[:2] for call in calls])
+    assert read(turn, *cut_up(data, text)) == read(turn, *text) == whole
+
+
+@settings(max_examples=150)
+@given(st.sampled_from([*TURNS, *OWN, OPEN]), st.booleans(), st.data())
+def test_any_text_reads_the_same_however_it_is_cut(turn, cut, data):
+    calls = [write_calls([Call("f.g-2", {"text": "é"})], form) for form in turn.forms]
+    thinking = [turn.thinking.opening, turn.thinking.closing, *turn.thinking.framing]
+    pieces = [*HARD[:3], *" \n;{a", *thinking, *calls, *(call[:-9] for call in calls)]
+    text = "".join(data.draw(st.lists(st.sampled_from(pieces), max_size=6)))
+
+    whole = read(turn, text, cut=cut)
+
+    assert read(turn, *cut_up(data, text), cut=cut) == read(turn, *text, cut=cut) == whole
+
+
+def test_content_and_thinking_are_handed_on_as_they_come():
+    for turn in (TAGGED, OWN[0]):
+        reader = new_reader(turn)
+        pieces = ["<think>", "a b", "</think>c", " <", "d", CALL]
+        assert [[part[1] for part in reader.push(piece)] for piece in pieces] == [
+            *([], ["a b"], ["c"], [], [" <d"]),
+            [{"n": 1}],
+        ]
