@@ -5,7 +5,8 @@ The names here are the public interface. All else in the package is private.
 
 from kvgrove.calls.context import Context
 from kvgrove.calls.explain import Explanation
-from kvgrove.calls.reply import Job, Reply
+from kvgrove.calls.job import Job
+from kvgrove.calls.reply import Reply
 from kvgrove.calls.scores import LowMassWarning, Scores
 from kvgrove.engine import Engine, Stats
 from kvgrove.errors import CacheFull, ContextOverflow, Error, InvalidRequest, ModelError, StateError

@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from kvgrove.calls.chat import open_chat
 from kvgrove.calls.context import Context, Prompt, Prompts, new_context
 from kvgrove.calls.explain import Explanation, draw_tree, explain
+from kvgrove.calls.generate import complete, launch, prepare
+from kvgrove.calls.job import Job
 from kvgrove.calls.logits import hidden_states, logits, logprobs
 from kvgrove.calls.notices import warn_once
-from kvgrove.calls.reply import Job, Reply, complete, launch, prepare
+from kvgrove.calls.reply import Reply
 from kvgrove.calls.scores import Scores, score
 from kvgrove.checks import flag, token_ids, whole_number
 from kvgrove.errors import InvalidRequest

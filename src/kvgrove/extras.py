@@ -2,7 +2,7 @@
 
 _PACKAGES = {
     "server": "fastapi prometheus-client uvicorn",
-    "cluster": 'fastapi prometheus-client uvicorn valkey "ray[data,serve]==2.61.0"',
+    "cluster": 'fastapi prometheus-client uvicorn valkey "ray[serve]==2.61.0"',
     "torch": 'torch "transformers>=5"',
     "cuda": '"torch>=2.10" "triton>=3.6"',
     "eval": '"lm-eval>=0.4.13"',

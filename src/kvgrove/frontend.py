@@ -15,7 +15,8 @@ from kvgrove.calls import explain, scores
 from kvgrove.calls.chat import open_chat
 from kvgrove.calls.context import Context, Prompts
 from kvgrove.calls.explain import Explanation, Match
-from kvgrove.calls.reply import Event, Job, launch, prepare
+from kvgrove.calls.generate import launch, prepare
+from kvgrove.calls.job import Event, Job
 from kvgrove.chat.replies.turn import Turn
 from kvgrove.engine import Engine
 from kvgrove.labels.ask import AskTask, ask_one
@@ -210,16 +211,6 @@ def ask_quietly(engine: Engine, text: str, questions: Any, scope: str | None = N
     """`Engine.ask` about one text, without warnings."""
     form = AskTask(questions).form(engine._instance, scope)
     return ask_one(form, text).row(form.schema)
-
-
-def continues(engine: Engine, fingerprint: str) -> bool:
-    """Whether results that were made under `fingerprint` are this engine's own."""
-    return engine._instance.fingerprint.continues(fingerprint)
-
-
-def ran_on_transformers(engine: Engine) -> bool:
-    """Whether an earlier release could run this model only on the transformers backend."""
-    return engine._instance.fingerprint.moved
 
 
 def save_with_notes(context: Context, path: str | os.PathLike[str], **notes: str) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import kvgrove
-from kvgrove import _core
 from kvgrove.system import try_lock
 from tests.support.checks import wait_until
 from tests.support.commands import assert_refused, start
@@ -93,21 +92,6 @@ def test_an_edited_output_is_refused(fill, old, new, part):
 
     assert_refused(fill("out.csv", "--resume"), part)
     assert Path("out.csv").read_bytes() == edited
-
-
-def test_a_file_begun_on_kernels_that_are_no_longer_the_default_goes_on_there(fill, monkeypatch):
-    if "avx2_bf16" not in _core.supported_targets():
-        pytest.skip("needs AVX2, which emulates the former default")
-    emulated = ("KVGROVE_ISA", "avx2_bf16", "the avx2_bf16 kernels")
-    monkeypatch.setattr("kvgrove.cli.label.engines._FORMER_ARITHMETIC", [emulated])
-    monkeypatch.setenv("KVGROVE_ISA", "avx2_bf16")
-    fill("out.csv")
-    whole = Path("out.csv").read_bytes()
-    Path("out.csv").write_bytes(whole[:-5])
-    monkeypatch.delenv("KVGROVE_ISA")
-
-    assert "Going on with the avx2_bf16 kernels" in fill("out.csv", "--resume").err
-    assert Path("out.csv").read_bytes() == whole
 
 
 def test_a_nan_that_release_0_1_wrote_out_is_no_edit(fill):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvgrove.calls import reply
+from kvgrove.calls import generate
 from tests.support.tiny import VOCAB_SIZE, write_tiny
 
 SPECIAL = (
@@ -177,14 +177,14 @@ def write_chat_model(folder, template, **config):
 
 def script(monkeypatch, write):
     """Have the model try to say `write(prompt's text)` to each chat, within the real grammar."""
-    for_chat = reply._for_chat
+    for_chat = generate._for_chat
 
     def scripted(instance, chat, options, keywords):
         options = for_chat(instance, chat, options, keywords)
         wish = _Wish(instance, options.constraint, write(chat.text).encode())
         return replace(options, constraint=wish)
 
-    monkeypatch.setattr(reply, "_for_chat", scripted)
+    monkeypatch.setattr(generate, "_for_chat", scripted)
 
 
 class _Wish:

@@ -43,7 +43,6 @@ class LoadedNatively(ABC):
             self._read(plan, checkpoint, options)
             copies = {*checkpoint.names} - self._names
             self._identity = {"weights": checkpoint.weights_digest(copies)}
-            self._former_weights = identity.former_weights(checkpoint, plan, copies)
         if (self._path / ADAPTER_CONFIG).exists():
             warnings.warn(
                 f"{self._path} holds an adapter beside the model, which transformers would apply "
@@ -65,13 +64,12 @@ class LoadedNatively(ABC):
         if variant.adapter is not None and variant.adapter.copies:
             self._check_copies(variant.adapter, plan)
         parts = self._identity | identity.plan_identity(plan)
-        former = identity.corrected(plan, self._former_weights, was_right=False)
         backend = self._open_backend(plan, variant, memory)
         arithmetic = self.arithmetic + (", centered keys" if key_centers(backend, 1) else "")
         return (
             backend,
             min(asked or plan.context_size, plan.context_size),
-            Fingerprint(parts, arithmetic, former + identity.moved(self._config)),
+            Fingerprint(parts, arithmetic),
         )
 
     def check_weights(self) -> None:  # noqa: B027

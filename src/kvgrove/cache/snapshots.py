@@ -118,8 +118,8 @@ class Recurrence:
         self.slot = self._tree.claim_slot(source)
         return True
 
-    def scan(self, out_at: int, goes_on: bool) -> Scan:
-        """The next span's slots. The state at `out_at` is kept if the sequence `goes_on`."""
+    def scan(self, out_at: int, continues: bool) -> Scan:
+        """The next span's slots. The state at `out_at` is kept if the sequence `continues`."""
         slots, budget = self._tree.slots, self._tree.budget
         state_in = self.source.page if self.source else self.slot if self.position else -1
         assert state_in >= 0 or not self.position, "the state was not kept"
@@ -128,7 +128,7 @@ class Recurrence:
             free = budget.limit - budget.used
             if slots.size <= (free if self._chosen[1] is Reason.INTERVAL else budget.available):
                 save_slot, save_at = slots.take(), self._chosen[0]
-        self._scan = Scan(state_in, self.slot if goes_on else -1, out_at, save_slot, save_at)
+        self._scan = Scan(state_in, self.slot if continues else -1, out_at, save_slot, save_at)
         return self._scan
 
     def commit(self, nodes: Sequence[Node], tokens: Sequence[int]) -> None:

@@ -229,8 +229,8 @@ class Prompts:
             if tokens <= _KEPT_TOKENS or not index:
                 self._kept.append(prompt)
 
-    def recall(self, index: int, prompt: Prompt) -> Callable[[], Context]:
-        """A way to get `prompt` back later, which holds no copy of what the batch shares."""
+    def lazy_context(self, index: int, prompt: Prompt) -> Callable[[], Context]:
+        """Return a function that rebuilds the prompt, so that a reply need not keep its tokens."""
         instance, given = self._instance, self._items[index]
         if index < len(self._kept) or isinstance(given, Context):
             context = Context(instance, prompt)

@@ -179,13 +179,15 @@ class OptionTree:
             return math.fsum(steps[path[: depth + 1]] for depth in range(start, len(path)))
 
         # "1" also begins "10": what goes on to another option is taken out of it.
-        goes_on = dict.fromkeys(self.options, 0.0)
+        longer_mass = dict.fromkeys(self.options, 0.0)
         for path in sorted(self.options):
-            nearest = next((n for n in range(len(path) - 1, 0, -1) if path[:n] in goes_on), 0)
+            nearest = next((n for n in range(len(path) - 1, 0, -1) if path[:n] in longer_mass), 0)
             if nearest:
-                goes_on[path[:nearest]] += math.exp(after(path, nearest))
+                longer_mass[path[:nearest]] += math.exp(after(path, nearest))
         return {
-            option: after(path, 0) + math.log1p(-goes_on[path]) if goes_on[path] < 1 else -math.inf
+            option: after(path, 0) + math.log1p(-longer_mass[path])
+            if longer_mass[path] < 1
+            else -math.inf
             for path, option in self.options.items()
         }
 

@@ -23,15 +23,7 @@ from kvgrove.errors import Error, InvalidRequest
 from kvgrove.extras import install_hint
 
 RAY_VERSION = "2.61.0"  # Another may call out in other ways, and lack the private names used here.
-_PACKAGES = (
-    "ray",
-    "grpc",
-    "pandas",
-    "pyarrow",
-    "fastapi",
-    "uvicorn",
-    "prometheus_client",
-)
+_PACKAGES = ("ray", "grpc", "fastapi", "uvicorn", "prometheus_client")
 
 # Ray reads these when it is imported, here and in each process that it starts.
 _ALWAYS = {

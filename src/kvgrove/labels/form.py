@@ -60,7 +60,7 @@ class Draft:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     most_cached: int | None = None  # Set if the form's head was computed for this row.
-    goes_on: bool = False  # Whether a recurrent model should keep a snapshot after its next work.
+    wants_snapshot: bool = False  # After its next work, if the model is recurrent.
     error: Error | None = None
 
     def row(self, schema: Schema) -> Row:

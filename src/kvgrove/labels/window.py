@@ -116,7 +116,10 @@ class Window:
                 continue
             stage, work = drawn
             if not isinstance(work, Prefill):
-                work.goes_on, flight.draft.goes_on = flight.draft.goes_on, False
+                work.wants_snapshot, flight.draft.wants_snapshot = (
+                    flight.draft.wants_snapshot,
+                    False,
+                )
             flight.running.add(work)
             self._running[work] = flight, stage, len(work.tokens)
             self._running_tokens += len(work.tokens)

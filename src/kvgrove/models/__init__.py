@@ -1,13 +1,9 @@
 """Model families: each turns a config and the names of weights into a list of ops."""
 
 from collections.abc import Container, Mapping
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-from kvgrove.errors import Error
 from kvgrove.models import gpt2, ops
-from kvgrove.models.former import as_misread, with_tied_head
 from kvgrove.models.gemma3 import Gemma3
 from kvgrove.models.gemma4 import Gemma4, Gemma4Unified
 from kvgrove.models.gpt_oss import GptOss
@@ -52,7 +48,7 @@ _DECODERS: dict[str, type[Llama]] = {
 }
 # Multimodal models: the family of the text model, and whether its head is tied by default.
 _WRAPPERS = {
-    "gemma3": ("gemma3", True),  # Stored fingerprints have this name, and not gemma3_text.
+    "gemma3": ("gemma3", True),
     "gemma4": ("gemma4_text", True),
     "gemma4_unified": ("gemma4_unified_text", True),
     "mistral3": ("mistral", True),
@@ -75,16 +71,6 @@ def build_model(
     `context_size` fixes the regime of a RoPE that depends on the length.
     """
     scaling = RopeScaling(rope_scaling, context_size)
-    model = _build(config, tensors, scaling)
-    former = model
-    if (misread := as_misread(config)) != config:
-        with suppress(Error):  # Then that version refused it.
-            former = _build(misread, tensors, scaling)
-    former = with_tied_head(former)
-    return model if former == model else replace(model, former=former)
-
-
-def _build(config: Mapping[str, Any], tensors: Container[str], scaling: RopeScaling) -> ops.Model:
     family, settings = _text_model(Settings(config), tensors)
     settings.used["model_type"] = family
     if family == "gpt2":

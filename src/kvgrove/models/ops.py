@@ -276,8 +276,6 @@ class Model:
     context_size: int
     settings: Mapping[str, object]  # All of the config that the ops were built from, but RoPE.
     rope: str  # As resolved, in words.
-    # The model as version 0.1 misread it, if it did. What was stored under it has good tokens.
-    former: "Model | None" = None
 
     @property
     def ops(self) -> list[Op]:

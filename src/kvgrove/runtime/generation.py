@@ -168,7 +168,8 @@ class Generation(Work):
         self._top = options.top_logprobs or 0
         self._has_extras = bool(self._top or self._sampler.has_penalties or options.constraint)
         self.guesses = options.speculate
-        self.goes_on, self.drafts_are_right = options.use_cache, options.constraint is not None
+        self.wants_snapshot = options.use_cache
+        self.drafts_are_right = options.constraint is not None
         self.is_serial = self.drafts_are_right or self._sampler.has_history or not options.use_cache
         self._look_ahead()
         self._set_stop_row()

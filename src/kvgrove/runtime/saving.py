@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Hashable, Mapping, Sequence
 
 from kvgrove.cache.snapshots import NEAR
+from kvgrove.checkpoint.fingerprint import IDENTITY_VERSION
 from kvgrove.checks import refuse
 from kvgrove.errors import CacheFull, ContextOverflow, StateError
 from kvgrove.runtime.instance import Instance
@@ -95,7 +96,7 @@ def _why_computed_again(instance: Instance, file: StateFile) -> str:
     saved, here = file.fingerprint, instance.fingerprint
     effect = f"so its {file.token_count:,} tokens are computed again. Save it again"
     if saved.model != here.model:
-        cause = "was saved by an earlier release, which ran this model differently"
+        cause = "describes its model in an older way, or is from another model"
         return f"{file.name} {cause}, {effect}."
     return (
         f"{file.name} was computed with other arithmetic ({saved.arithmetic}; here "
@@ -111,6 +112,8 @@ def _check_path(path: object) -> None:
 
 def _check_fit(instance: Instance, file: StateFile) -> None:
     parts = instance.fingerprint.differences(file.fingerprint)
+    if file.identity_version < IDENTITY_VERSION and "tokenizer" not in parts:
+        parts = []  # Its description of the model cannot be compared, but its tokens are good.
     if parts or file.token_count > instance.context_size:
         file.verify()  # Damage can look like either.
     if parts:

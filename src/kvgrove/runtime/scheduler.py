@@ -47,7 +47,7 @@ class Request:
         self.steady = False
         self.last_row = 0
         self.prompt_length = len(tokens)
-        self.goes_on = False  # Later requests will begin with about all of its tokens.
+        self.wants_snapshot = False  # Later requests will begin with about all of its tokens.
         self.drafts_are_right = False  # A grammar forces them.
 
     @property
@@ -72,7 +72,7 @@ class Request:
 
     def wish(self, recurrence: Recurrence) -> int:
         """Where it should still leave a snapshot for those that go on from its prompt, or 0."""
-        if not self.goes_on or recurrence.kept >= self.prompt_length - NEAR:
+        if not self.wants_snapshot or recurrence.kept >= self.prompt_length - NEAR:
             return 0
         wish = self.prompt_length - (_CHAT_MARGIN if self.wants_rows else _PREFIX_MARGIN)
         return wish if recurrence.position < wish <= len(self.tokens) else 0
@@ -299,8 +299,8 @@ class Scheduler(Generic[R]):
             if cut < end:
                 end = limit = cut
                 claims = _claims(request, lease, end)
-            goes_on = end < len(tokens) or request.stop_row > len(tokens)
-            if goes_on and not self._reserve_slot(plan, request, lease, recurrence, end):
+            continues = end < len(tokens) or request.stop_row > len(tokens)
+            if continues and not self._reserve_slot(plan, request, lease, recurrence, end):
                 return
         drafted = self._draft(request, lease, room, limit, spare) if limit > end else None
         if drafted is not None:
@@ -315,7 +315,7 @@ class Scheduler(Generic[R]):
         if recurrence is not None:
             # A wrong guess cannot be rolled back, so the next step replays those that were right.
             sure = end if request.drafts_are_right else min(end, len(request.tokens))
-            scan, plan.is_serial = recurrence.scan(sure, goes_on), True
+            scan, plan.is_serial = recurrence.scan(sure, continues), True
         span = Span(tokens[start:end], start, wanted, lease.length, lease.pages, scan)
         plan.parts.append((request, lease, span))
         plan.is_serial |= request.is_serial or bool(spare and request.guesses)
@@ -359,7 +359,7 @@ class Scheduler(Generic[R]):
                 fork = min(shared_length(tokens, other.tokens), other.resume_limit)
                 if not lease or fork > other.start:
                     forks[other] = fork
-        is_reply = request.goes_on and end == len(tokens) > request.prompt_length
+        is_reply = request.wants_snapshot and end == len(tokens) > request.prompt_length
         end, awaited = recurrence.choose(end, [*forks.values()], request.wish(recurrence), is_reply)
         return end, [other for other, fork in forks.items() if awaited and fork >= awaited]
 

@@ -165,7 +165,7 @@ class Prefill(Work):
 
     def __init__(self, tree: Tree, tokens: Sequence[int], scope: Hashable) -> None:
         super().__init__(tree, tokens, scope)
-        self.goes_on = True
+        self.wants_snapshot = True
 
 
 class Pinning(Prefill):

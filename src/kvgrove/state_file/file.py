@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvgrove.batch import StateLayout
-from kvgrove.checkpoint.fingerprint import Fingerprint
+from kvgrove.checkpoint.fingerprint import IDENTITY_VERSION, Fingerprint
 from kvgrove.errors import StateError
 from kvgrove.files import open_regular
 from kvgrove.state_file.container import Container, Spec, write_container
@@ -45,6 +45,7 @@ def write_state(
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
+        "identity": str(IDENTITY_VERSION),
         "model": json.dumps(dict(fingerprint.model)),
         "arithmetic": fingerprint.arithmetic,
         "scope": json.dumps(scope),
@@ -71,6 +72,7 @@ class StateFile:
         self.name = container.name
         self.size = container.size
         self.version = self._check_format()
+        self.identity_version = self._parse_identity_version()
         self.fingerprint = self._parse_fingerprint()
         self.scope = self._parse_text("scope")
         self.notes = {
@@ -137,6 +139,12 @@ class StateFile:
                 f"kvgrove reads version {VERSION}. Upgrade kvgrove."
             )
         return VERSION
+
+    def _parse_identity_version(self) -> int:
+        version = self._parse_json("identity") if "identity" in self._container.metadata else 1
+        if type(version) is not int:
+            raise self._damaged("its 'identity' is not a whole number")
+        return version
 
     def _parse_fingerprint(self) -> Fingerprint:
         model, arithmetic = self._parse_json("model"), self._container.metadata.get("arithmetic")

@@ -48,7 +48,7 @@ def test_an_address_without_a_ray_is_named(serve):
         assert_refused(serve("--replicas", 2, "--ray-address", address), "No Ray answers", address)
 
 
-@pytest.mark.parametrize("missing", ["ray", "pyarrow"])
+@pytest.mark.parametrize("missing", ["ray", "fastapi"])
 def test_a_missing_extra_is_named(serve, monkeypatch, missing):
     monkeypatch.setattr(session, "find_spec", lambda name: name != missing)
     assert_refused(serve("--replicas", 2), "'.[cluster]'")
@@ -58,7 +58,7 @@ def test_only_the_ray_of_the_extra_is_started(serve, monkeypatch):
     monkeypatch.setattr(session, "version", lambda name: "2.9.0")
     assert_refused(serve("--replicas", 2), session.RAY_VERSION)
     project = (Path(__file__).parents[3] / "pyproject.toml").read_text()
-    assert f'"ray[data,serve]=={session.RAY_VERSION}"' in project
+    assert f'"ray[serve]=={session.RAY_VERSION}"' in project
 
 
 def test_nothing_imports_ray_before_its_session():

@@ -25,7 +25,7 @@ from kvgrove.backends.transformers.rope import read_positions, set_rope
 from kvgrove.backends.transformers.trial import try_model
 from kvgrove.backends.transformers.twin import make_twin, watch_changes
 from kvgrove.checkpoint import Checkpoint, Tensor, open_checkpoint
-from kvgrove.checkpoint.fingerprint import Fingerprint, Former, digest
+from kvgrove.checkpoint.fingerprint import Fingerprint, digest
 from kvgrove.errors import Error, InvalidRequest, StateError
 from kvgrove.models import build_model
 from kvgrove.models.ops import Model
@@ -80,11 +80,10 @@ class LoadedInTransformers:
         set_rope(twin, variant.rope_scaling, context_size)
         kv = replace(self._kv, layers=len(variant.layers))
         arithmetic = f"{weights.describe_arithmetic(twin)}, {kv.dtype} KV"
-        former = self._former(variant.rope_scaling)
         return (
             TransformersBackend(Plugged(twin), kv, memory, self._options.threads),
             context_size,
-            Fingerprint({"weights": self._weights, **parts}, arithmetic, former),
+            Fingerprint({"weights": self._weights, **parts}, arithmetic),
         )
 
     def check_weights(self) -> None:
@@ -112,7 +111,7 @@ class LoadedInTransformers:
         self.tokenizer = self._options.tokenizer
         self._held.append(make_twin(model))
         self._fields, self._names = model.config.to_dict(), frozenset(model.state_dict())
-        self._weights = self._former_weights = self._hash_model()
+        self._weights = self._hash_model()
         self.watch = watch_changes(self._model)
         generation_config = getattr(model, "generation_config", None)
         return {} if generation_config is None else dict(generation_config.to_dict())
@@ -122,7 +121,7 @@ class LoadedInTransformers:
         self._names = frozenset(checkpoint.names)
         plan = self._plan(None)
         if plan is None or not plan.tensor_names.issubset(self._names):
-            self._weights = self._former_weights = self._hash_model()
+            self._weights = self._hash_model()
             return
         self._names = identity.distinct_names(checkpoint)
         plan = self._plan(None) or plan
@@ -130,11 +129,6 @@ class LoadedInTransformers:
         with ThreadPoolExecutor(min(self._options.threads, weights.MOST_HASHERS)) as pool:
             digests = list(pool.map(Tensor.digest, [checkpoint.tensor(name) for name in names]))
         self._weights = digest(*digests)
-        if identity.had_no_plan(self._fields):
-            self._former_weights = self._hash_model()
-        else:
-            copies = {*checkpoint.names} - self._names
-            self._former_weights = identity.former_weights(checkpoint, plan, copies)
 
     def _hash_model(self) -> str:
         return weights.weights_digest(self._model, self._options.threads)
@@ -150,24 +144,10 @@ class LoadedInTransformers:
         """The longest context, and the fingerprint's config and rope."""
         if (plan := self._plan(rope_scaling)) is not None:
             return plan.context_size, identity.plan_identity(plan)
-        return self._describe_without_plan(rope_scaling)
-
-    def _describe_without_plan(
-        self, rope_scaling: Mapping[str, Any] | None
-    ) -> tuple[int, dict[str, str]]:
         config = self._model.config.get_text_config(decoder=True)
         asked = self._options.context_size
         most, rope = read_positions(config, self._kv.head_dim, rope_scaling, asked)
         return most, {"config": identity.config_digest(self._fields), "rope": rope}
-
-    def _former(self, rope_scaling: Mapping[str, Any] | None) -> tuple[Former, ...]:
-        """This model's earlier descriptions. transformers computed it then as it does now."""
-        if (plan := self._plan(rope_scaling)) is None:
-            return ()
-        if not identity.had_no_plan(self._fields):
-            return identity.corrected(plan, self._former_weights, was_right=True)
-        _, parts = self._describe_without_plan(rope_scaling)
-        return (Former({"weights": self._former_weights, **parts}, was_right=True),)
 
 
 def _let_go(held: list[Any]) -> None:

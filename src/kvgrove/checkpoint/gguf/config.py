@@ -87,8 +87,6 @@ def read_config(model_type: str, keys: Metadata, tensors: Tensors) -> Config:
     if model_type == "gemma4_text":
         return config | _gemma4(keys, config, tensors)
     config["rope_scaling"] = rope.read_scaling(keys, tensors, rotary // 2)
-    if former := rope.formerly_read(keys, config["rope_scaling"]):
-        config["formerly_read"] = {"rope_scaling": former}
     if model_type != "qwen3_5_moe_text":
         config["intermediate_size"] = _uniform(keys, "feed_forward_length")
     if model_type != "lfm2":
@@ -192,10 +190,7 @@ def _phi3(keys: Metadata, config: Config, tensors: Tensors) -> Config:
 
 def _smollm3(keys: Metadata, config: Config, tensors: Tensors) -> Config:
     key = "attention.rope_pattern"
-    if key not in keys or (turns := _flags(keys, key)) == _all_but_every(4, keys):
-        return {}
-    misread = config.get("formerly_read", {}) | {"no_rope_layers": None}  # 0.1 ignored the key.
-    return {"no_rope_layers": list(map(int, turns)), "formerly_read": misread}
+    return {"no_rope_layers": list(map(int, _flags(keys, key)))} if key in keys else {}
 
 
 def _delta_net(keys: Metadata, config: Config, tensors: Tensors) -> Config:

@@ -34,16 +34,6 @@ def read_scaling(keys: Metadata, tensors: Mapping[str, Tensor], pairs: int) -> P
     return None if factor == 1 else {"rope_type": kind, "factor": factor}
 
 
-def formerly_read(keys: Metadata, scaling: Parameters | None) -> Parameters | None:
-    """How version 0.1 read YaRN, if differently: it took yarn_attn_factor, and not attn_factor."""
-    if scaling is None or scaling["rope_type"] != "yarn":
-        return None
-    former = {name: value for name, value in scaling.items() if name != "attention_factor"}
-    if keys.values.get("rope.scaling.yarn_attn_factor"):
-        former["attention_factor"] = keys.number("rope.scaling.yarn_attn_factor")
-    return None if former == scaling else former
-
-
 def read_proportional(keys: Metadata, tensors: Mapping[str, Tensor], pairs: int) -> Parameters:
     """Gemma 4 stores a divisor of 1 for each pair that turns, and a huge one for the others."""
     scaling = read_scaling(keys, tensors, pairs)

@@ -3,20 +3,14 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 
-from kvgrove import Engine, InvalidRequest, ModelError, Row, frontend
+from kvgrove import Engine, Row, frontend
 from kvgrove.cli.options import EngineFlags
 from kvgrove.cli.status import Progress, note
 from kvgrove.cluster.shares import Replicas, threads_of_each, with_whole_paths
 from kvgrove.frontend import Calibration, Task
-
-# What version 0.1 did by default: an environment variable, its value, and what users are told.
-_FORMER_ARITHMETIC = [
-    ("KVGROVE_ISA", "avx512_bf16", "the avx512_bf16 kernels"),
-    ("KVGROVE_CENTER_KEYS", "0", "keys that are not centered"),
-]
 
 
 @dataclass(frozen=True)
@@ -28,42 +22,20 @@ class Filler:
 
 
 def load_as_begun(flags: EngineFlags, begun_with: str | None) -> tuple[EngineFlags, Engine] | None:
-    """Load the model, on the backend and in the arithmetic that gave the fingerprint `begun_with`.
-
-    What "auto" means depends on the CPU and the release, and a file must go on as it began.
-    None means that nothing gives that fingerprint.
-    """
+    """Load the model in the arithmetic that gave the fingerprint `begun_with`, or return None."""
     engine = flags.load()
-    if begun_with is None or frontend.continues(engine, begun_with):
+    if begun_with in (None, engine.fingerprint):
         return flags, engine
-    with engine:
-        is_native, moved = engine.exact, frontend.ran_on_transformers(engine)
-    ways = [("precision", "portable")] * is_native + [("backend", "transformers")] * moved
-    for keyword, value in ways:
-        if flags.keywords.get(keyword, "auto") == "auto":
-            other = replace(flags, keywords={**flags.keywords, keyword: value})
-            if found := _load_if_same(other, begun_with, f"--{keyword} {value}"):
-                return other, found
-    for name, value, way in _FORMER_ARITHMETIC * is_native:
-        if name not in os.environ:
-            os.environ[name] = value  # It stays for replicas, which inherit it.
-            with suppress(InvalidRequest):  # This CPU may lack the kernels.
-                if found := _load_if_same(flags, begun_with, way):
-                    return flags, found
-            del os.environ[name]
-    return None
-
-
-def _load_if_same(flags: EngineFlags, begun_with: str, way: str) -> Engine | None:
-    try:
-        engine = flags.load()
-    except ModelError as error:
-        raise ModelError(f"The rows so far may be from {way}, which failed: {error}") from None
-    if not frontend.continues(engine, begun_with):
+    engine.close()
+    if not engine.exact or flags.keywords.get("precision", "auto") != "auto":
+        return None
+    portable = replace(flags, keywords={**flags.keywords, "precision": "portable"})
+    engine = portable.load()
+    if engine.fingerprint != begun_with:
         engine.close()
         return None
-    note(f"Going on with {way}, as the rows so far.")
-    return engine
+    note("Going on with --precision portable, as the rows so far.")
+    return portable, engine
 
 
 @contextmanager

@@ -104,7 +104,7 @@ class _TemplateForm(Form):
         for blank, fixed in self._blanks:
             name = blank.slot.name
             is_long = len(draft.context) - len(self.start) >= _WORTH_A_SNAPSHOT
-            draft.goes_on = is_long and blank is not self._blanks[-1][0]
+            draft.wants_snapshot = is_long and blank is not self._blanks[-1][0]
             with blaming(blank.slot.place):
                 text = yield from answer(self.instance, blank, draft, calibration.get(name))
             if name == until:
