@@ -9,6 +9,7 @@ from kvgrove.errors import ModelError
 ADAPTER_CONFIG = "adapter_config.json"
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
@@ -37,6 +38,18 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ModelError(f"{path} is damaged: it holds no JSON object. Download it again.")
     return value
+
+
+def tokenizer_file(folder: Path) -> Path:
+    """The path of the folder's tokenizer. Raises ModelError if it has none that kvgrove reads."""
+    if not (path := folder / TOKENIZER).is_file():
+        raise ModelError(
+            f"{path} is missing, and kvgrove reads no other form of tokenizer, such as "
+            "tekken.json or tokenizer.model. Write one with transformers' "
+            "AutoTokenizer.from_pretrained(model).save_pretrained(folder), and give that folder "
+            "as tokenizer=."
+        )
+    return path
 
 
 def weights_files(folder: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from kvgrove.checkpoint.folder import ADAPTER_CONFIG, CONFIG, read_json
+from kvgrove.checkpoint.folder import ADAPTER_CONFIG, CONFIG, read_json, tokenizer_file
 from kvgrove.checkpoint.gguf.files import is_gguf, model_files
 from kvgrove.checkpoint.gguf.reader import GgufCheckpoint
 from kvgrove.checkpoint.stored import Checkpoint
@@ -26,15 +26,20 @@ def open_checkpoint(
     model: str | os.PathLike[str],
     check_config: ConfigCheck = lambda config: None,
     revision: str | None = None,
+    *,
+    needs_tokenizer: bool = False,
 ) -> Checkpoint:
     """Open a folder, a GGUF file or, failing that, a hub name, which is downloaded once.
 
     `check_config` may raise to refuse a model before its weights are opened and, unless they are
-    in one GGUF file with the config, before they are downloaded.
+    in one GGUF file with the config, before they are downloaded. With `needs_tokenizer`, a folder
+    without one is refused just as early.
     """
 
     def inspect(folder: Path) -> None:
         check_config(read_json(folder / CONFIG))
+        if needs_tokenizer:
+            tokenizer_file(folder)
 
     if not isinstance(model, str | os.PathLike):
         raise ModelError(

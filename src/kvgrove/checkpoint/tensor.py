@@ -65,6 +65,9 @@ class WeightsFile:
 class Tensor:
     """One stored tensor. Different tensors may be read from different threads."""
 
+    # For a matrix whose inputs are grouped out of order (act-order): an order that sorts them.
+    input_order: NDArray[np.int32] | None = None
+
     def __init__(self, name: str, file: WeightsFile) -> None:
         entry = file.entries[name]
         if entry.dtype.lower() not in _STORED_AS.keys() | BLOCKS:

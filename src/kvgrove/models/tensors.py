@@ -64,6 +64,21 @@ class StoredPart:
         return (rows.T for rows in each) if self._matrix.transposed else each
 
 
+def input_order(checkpoint: Checkpoint, matrix: ops.Matrix) -> NDArray[np.int32] | None:
+    """For each expert (or one row), the input that each column of the matrix multiplies.
+
+    None means the inputs' own order. Only act-order checkpoints have another.
+    """
+    orders = []
+    for expert in range(matrix.experts or 1):
+        own = (checkpoint.tensor(part.name.format(expert)).input_order for part in matrix.parts)
+        orders.append(next((order for order in own if order is not None), None))
+    if all(order is None for order in orders):
+        return None
+    plain = np.arange(matrix.in_features, dtype=np.int32)
+    return np.stack([plain if order is None else order for order in orders])
+
+
 def output_order(part: ops.Part) -> NDArray[np.intp]:
     """For each stored row of `part`, the output that it gives. See `ops.Part`."""
     if not part.runs:

@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from kvgrove.checkpoint.folder import read_json, read_text
+from kvgrove.checkpoint.folder import read_json, read_text, tokenizer_file
 from kvgrove.checks import refuse
 from kvgrove.errors import InvalidRequest, ModelError
 from kvgrove.text.settings import TOKENIZER_CONFIG, TokenizerSettings
@@ -15,12 +15,7 @@ from kvgrove.text.tokenizer import Tokenizer
 
 
 def read_tokenizer_folder(folder: Path) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if not path.is_file():
-        raise ModelError(
-            f"{path} is missing. Copy it from the model's repository, or write it with "
-            "transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
-        )
+    path = tokenizer_file(folder)
     settings = TokenizerSettings.read(folder)
     templates, names = _chat_templates(folder, settings.fields), settings.names
     try:
