@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import (
-    AsyncIterator,
-    Callable,
-    Generator,
-    Iterator,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvgrove import system
 from kvgrove.calls.context import Context, Prompt
 from kvgrove.calls.reply import Reply
+from kvgrove.chat.replies.parts import Part, as_part
+from kvgrove.chat.replies.reader import new_reader
 from kvgrove.checks import real_number
 from kvgrove.errors import CacheFull
 from kvgrove.runtime.generation import Generation
@@ -26,6 +22,8 @@ from kvgrove.text.marked import plain
 if TYPE_CHECKING:
     import asyncio
 
+_LONG_TEXT = 2_000  # Characters. Reading more at once could hold up an event loop.
+
 
 class Event(NamedTuple):
     """What a reply has gained since the last event."""
@@ -34,6 +32,7 @@ class Event(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
+    parts: Sequence[Part] = ()  # Those that have become certain. They may lag behind `text`.
 
 
 class Job:
@@ -88,14 +87,21 @@ class Job:
 
     def tokens(self) -> Iterator[int]:
         """The ids, as they come."""
-        return (token for event in self._events() for token in event.tokens)
+        return (token for event in self._steps() for token in event.tokens)
+
+    def parts(self) -> PartStream:
+        """The thinking, the content and the tool calls, as they come. Use `for` or `async for`.
+
+        After a prompt that `chat` did not make, all is content.
+        """
+        return PartStream(self)
 
     def __iter__(self) -> Iterator[str]:
         """The text, as it comes: whole characters, and no part of a stop string."""
-        return (event.text for event in self._events() if event.text)
+        return (event.text for event in self._steps() if event.text)
 
     async def __aiter__(self) -> AsyncIterator[str]:
-        async for event in self._aevents():
+        async for event in self._asteps():
             if event.text:
                 yield event.text
 
@@ -119,7 +125,28 @@ class Job:
         await self._afinish()
 
     def _events(self) -> Iterator[Event]:
-        """One for each step that wrote a token."""
+        """`_steps` with their parts. A last event may have only parts."""
+        reader = _EventReader(self)
+        yield from map(reader.read, self._steps(raises=False))
+        yield from reader.finish()
+        self.result()
+
+    async def _aevents(self) -> AsyncIterator[Event]:
+        """`_asteps` with their parts. A last event may have only parts."""
+        from asyncio import to_thread
+
+        reader = _EventReader(self)
+        async with contextlib.aclosing(self._asteps(raises=False)) as steps:
+            async for event in steps:
+                is_long = len(event.text) > _LONG_TEXT
+                yield await to_thread(reader.read, event) if is_long else reader.read(event)
+        is_long = len(self._work.stream.text) > _LONG_TEXT
+        for event in await to_thread(reader.finish) if is_long else reader.finish():
+            yield event
+        self.result()
+
+    def _steps(self, *, raises: bool = True) -> Iterator[Event]:
+        """An event without parts for each step that wrote a token. `raises` the job's error."""
         changed, seen = system.Event(), 0
         with self._listening(changed.set, self._work.on_update, self._work.on_done):
             while True:
@@ -132,10 +159,11 @@ class Job:
                     break
                 with self._waiting():
                     changed.wait()
-        self.result()
+        if raises:
+            self.result()
 
-    async def _aevents(self) -> AsyncIterator[Event]:
-        """Whatever is ready comes as one event."""
+    async def _asteps(self, *, raises: bool = True) -> AsyncGenerator[Event, None]:
+        """Like `_steps`, but whatever is ready comes as one event."""
         changed, notify = _loop_event()
         seen = 0
         with self._listening(notify, self._work.on_update, self._work.on_done):
@@ -149,7 +177,8 @@ class Job:
                     break
                 with self._waiting():
                     await changed.wait()
-        self.result()
+        if raises:
+            self.result()
 
     async def _afinish(self) -> None:
         finished, notify = _loop_event()
@@ -210,6 +239,45 @@ class Job:
         )
         reply._chat, reply._schema = self._prompt._prompt.chat, self._schema
         return reply
+
+
+class PartStream:
+    """The parts of a job's reply, for `for` and for `async for`."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._parts = (part for event in job._events() for part in event.parts)
+
+    def __iter__(self) -> PartStream:
+        return self
+
+    def __next__(self) -> Part:
+        return next(self._parts)
+
+    async def __aiter__(self) -> AsyncIterator[Part]:
+        async for event in self._job._aevents():
+            for part in event.parts:
+                yield part
+
+
+class _EventReader:
+    """Adds to each of a job's events the parts that its text completes."""
+
+    def __init__(self, job: Job) -> None:
+        chat, self._work = job._prompt._prompt.chat, job._work
+        self._reader = None if chat is None else new_reader(chat.turn)
+
+    def read(self, event: Event) -> Event:
+        if self._reader is None:
+            return event._replace(parts=[Part("content", event.text)] if event.text else [])
+        return event._replace(parts=list(map(as_part, self._reader.push(event.text))))
+
+    def finish(self) -> list[Event]:
+        """An event for the parts that only the reply's end makes certain, if there are any."""
+        if self._reader is None:
+            return []
+        parts = list(map(as_part, self._reader.finish(cut=self._work.finish_reason != "stop")))
+        return [Event("", [], [], [], parts)] if parts else []
 
 
 def _extend(prompt: Callable[[], Context], tokens: Sequence[int], remainder: str) -> Context:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import (
-    Callable,
-)
+from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from kvgrove.calls.context import Context
 from kvgrove.chat.conversation import Conversation
@@ -16,9 +14,6 @@ from kvgrove.chat.replies.parts import as_message
 from kvgrove.chat.replies.reader import read_reply
 from kvgrove.chat.replies.turn import Text
 from kvgrove.errors import Error
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass

@@ -9,8 +9,7 @@ from typing import Any
 import typer
 
 from kvgrove import Context, Engine, Reply, frontend
-from kvgrove.chat.replies.reader import new_reader
-from kvgrove.chat.replies.turn import Part, Text
+from kvgrove.chat.replies.parts import Part
 from kvgrove.cli.options import escaped_flag, flag, flag_group, json_flag
 from kvgrove.cli.status import Pace, note, prefill_progress, reused
 from kvgrove.errors import ContextOverflow
@@ -72,7 +71,7 @@ def print_reply(
         job = engine.stream(prompt, **sampling)
     except ContextOverflow as error:  # Its own remedy is a keyword of Python's.
         raise ContextOverflow(f"{str(error).partition(' Shorten it')[0]} {if_too_long}") from None
-    timer, printer = _Timer(), _Printer(prompt)
+    timer, printer = _Timer(), _Printer()
     with job:
         try:
             events = frontend.events(job)
@@ -80,12 +79,12 @@ def print_reply(
                 first = list(islice(events, 1))
             for event in chain(first, events):
                 timer.count(len(event.tokens))
-                if not as_json:
-                    printer.push(event.text)
+                for part in () if as_json else event.parts:
+                    printer.show(part)
         except KeyboardInterrupt:
             job.cancel()
         finally:
-            printer.finish()
+            printer.end_line()
         reply = job.result()
     if as_json:
         apart = {"message": reply.message} if "reasoning_content" in reply.message else {}
@@ -105,42 +104,22 @@ def print_json(fields: Mapping[str, Any]) -> None:
 
 
 class _Printer:
-    """Prints a reply as it grows. After a chat, its thinking is set apart."""
+    """Prints a reply as it grows: its content on stdout, and its thinking on stderr."""
 
-    def __init__(self, prompt: str | Context) -> None:
-        self._reader = None
-        if not isinstance(prompt, str) and frontend.is_chat(prompt):
-            self._reader = new_reader(frontend.turn_of(prompt))
+    def __init__(self) -> None:
         self._is_thinking = self._line_is_open = False
 
-    def push(self, text: str) -> None:
-        if self._reader is None:
-            self._print(text, is_thinking=False)
-        else:
-            self._print_parts(self._reader.push(text))
-
-    def finish(self) -> None:
-        if self._reader is not None:
-            self._print_parts(self._reader.finish(cut=True))
-        self._end_line()
-
-    def _print_parts(self, parts: list[Part]) -> None:
-        for part in parts:
-            assert isinstance(part, Text)  # The commands offer no tools.
-            self._print(part.text, is_thinking=part.key != "content")
-
-    def _print(self, text: str, *, is_thinking: bool) -> None:
-        if not text:
-            return
+    def show(self, part: Part) -> None:
+        text, is_thinking = part.text, part.kind == "thinking"
         if is_thinking != self._is_thinking:
-            self._end_line()
+            self.end_line()
         self._is_thinking, self._line_is_open = is_thinking, not text.endswith("\n")
         if is_thinking:
             typer.secho(text, sys.stderr, nl=False, dim=True)
         else:
             print(text, end="", flush=True)
 
-    def _end_line(self) -> None:
+    def end_line(self) -> None:
         if self._line_is_open:
             print(file=sys.stderr if self._is_thinking else sys.stdout, flush=True)
         self._line_is_open = False

@@ -33,10 +33,17 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
     id: str = ""
 
+    @property
+    def kind(self) -> str:
+        return "tool_call"
+
     def as_dict(self) -> dict[str, Any]:
         """The call as transformers has it in a message."""
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": self.id, "type": "function", "function": function}
+
+
+ToolCall = Call
 
 
 class LaidOut(dict[str, Any]):

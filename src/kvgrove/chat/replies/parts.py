@@ -1,10 +1,30 @@
 """Collecting the parts of a reply, without the white space that only sets them apart."""
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from kvgrove.chat.replies.calls import Call
-from kvgrove.chat.replies.turn import Part, Text, Turn
+from kvgrove.chat.replies.turn import Part as Piece
+from kvgrove.chat.replies.turn import Text, Turn
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a reply: some of its thinking or content in `text`, or one whole `call`.
+
+    The call is the dict that the reply's message lists under "tool_calls".
+    """
+
+    kind: Literal["thinking", "content", "tool_call"]
+    text: str = ""
+    call: dict[str, Any] | None = None
+
+
+def as_part(piece: Piece) -> Part:
+    if isinstance(piece, Text):
+        return Part(piece.kind, piece.text)
+    return Part("tool_call", call=piece.as_dict())
 
 
 class Parts:
@@ -16,7 +36,7 @@ class Parts:
 
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
-        self._ready: list[Part] = []
+        self._ready: list[Piece] = []
         self._space = ""  # Held back, of the content.
         self._gap = ""  # What was held back when a call came.
         self._thought_space = ""
@@ -63,7 +83,7 @@ class Parts:
             self._add(Text("content", self._space))
         self._space = ""
 
-    def take(self) -> list[Part]:
+    def take(self) -> list[Piece]:
         ready, self._ready = self._ready, []
         return ready
 
@@ -75,7 +95,7 @@ class Parts:
             self._ready.append(new)
 
 
-def as_message(parts: Iterable[Part]) -> dict[str, Any]:
+def as_message(parts: Iterable[Piece]) -> dict[str, Any]:
     """An assistant's message in transformers' shape, without the keys that would be empty."""
     texts: dict[str, list[str]] = {"content": [], "reasoning_content": []}
     calls = []

@@ -17,6 +17,10 @@ class Text(NamedTuple):
     key: Literal["reasoning_content", "content"]
     text: str
 
+    @property
+    def kind(self) -> Literal["thinking", "content"]:
+        return "content" if self.key == "content" else "thinking"
+
 
 Part = Text | Call
 
