@@ -24,8 +24,7 @@ def imports_of(path):
                     yield name if name in MODULES else node.module
 
 
-def test_only_the_loop_and_the_instance_import_each_other():
+def test_no_modules_import_each_other():
     graph = {name: set(imports_of(path)) & MODULES.keys() for name, path in MODULES.items()}
-    graph["kvgrove.runtime.loop"].remove("kvgrove.runtime.instance")
 
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)  # Or CycleError.

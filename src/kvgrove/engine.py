@@ -77,7 +77,7 @@ class _AskKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Stats:
-    """Tokens are this engine's running totals. Memory, in bytes, is shared with its variants."""
+    """Running totals of tokens, and memory in bytes. The loaded engine counts its variants too."""
 
     computed_tokens: int
     cached_tokens: int
@@ -99,7 +99,7 @@ class Engine:
         self._instance = instance
         self._base = base  # The loaded engine, which a variant keeps from being collected.
         instance.owner, loop = weakref.ref(self), instance.loop
-        close_variant = partial(loop.close_instance, instance)
+        close_variant = partial(loop.close_runner, instance.runner)
         forget = loop.close_soon if base is None else partial(loop.post, close_variant)
         weakref.finalize(self, forget).atexit = False  # type: ignore[misc, unused-ignore]
 
@@ -373,11 +373,15 @@ class Engine:
             progress=progress,
         )
 
-    def restore(self, path: str | os.PathLike[str]) -> Context:
-        """The context that `Context.save` wrote, with its state back in the cache."""
+    def restore(self, path: str | os.PathLike[str], *, recompute: bool = False) -> Context:
+        """The context that `Context.save` wrote, with its state back in the cache.
+
+        With `recompute`, it may be from any model with the same tokenizer. Its state is then
+        computed again from its tokens.
+        """
         from kvgrove.runtime.saving import restore
 
-        tokens, scope = restore(self._instance, path)
+        tokens, scope = restore(self._instance, path, flag("recompute", recompute))
         return Context(self._instance, Prompt(Transcript(tokens), scope))
 
     def from_transformers(self, ids: Any, past: Any) -> Context:
@@ -412,7 +416,7 @@ class Engine:
         instance, budget = self._instance, self._instance.loop.budget
         instance.check_open()
         with instance.loop.lock:
-            tokens = instance.computed_tokens, instance.cached_tokens, instance.tree.evicted_tokens
+            tokens = instance.loop.counts if self._base is None else instance.runner.counts
             failures = sum(sum(t.failures.values()) for t in instance.tier_counts().values())
             return Stats(*tokens, budget.used, budget.limit, failures)
 
@@ -426,7 +430,7 @@ class Engine:
 
     def clear(self) -> None:
         """Drop all of this engine's state in memory that is not pinned or in use."""
-        self._instance.call(self._instance.clear)
+        self._instance.call(self._instance.runner.clear)
 
     def close(self) -> None:
         """Cancel what runs, finish writing the disk tier, and free the memory.
@@ -437,7 +441,7 @@ class Engine:
         if self._base is None:
             loop.close()
         else:
-            loop.close_variant(self._instance)
+            loop.close_variant(self._instance.runner)
 
     def _jobs(self, prompts: Prompts, samples: int, keywords: Mapping[str, Any]) -> Iterator[Job]:
         """The jobs of a call. It warns of settings that greedy decoding leaves without effect."""

@@ -6,9 +6,10 @@ import io
 import os
 import secrets
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from kvgrove import system
 
@@ -16,13 +17,23 @@ PRIVATE_FILE = 0o600
 
 
 def replace_atomically(path: str | os.PathLike[str], parts: Sequence[bytes | memoryview]) -> None:
-    """Make `path` hold `parts`, durably, or raise `OSError` and leave it as it was.
+    """Make `path` hold `parts`. See `replacing`."""
+    with replacing(path) as file:
+        file.writelines(parts)
 
-    A new file is private to the user. A replaced one keeps its mode, and a link stays a link.
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str], *, private: bool = True) -> Iterator[BinaryIO]:
+    """Give a file that durably takes the place of `path` when the block ends without an error.
+
+    A new file is readable by its user alone if `private`. A replaced one keeps its mode, and a
+    link stays a link.
     """
     try:
-        _replace(Path(os.path.realpath(path)), parts)
+        yield from _replace(Path(os.path.realpath(path)), PRIVATE_FILE if private else 0o666)
     except OSError as error:
+        if error.errno is None:
+            raise
         # The user knows nothing of the temporary file that the error may name.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
@@ -36,17 +47,19 @@ def open_regular(path: str | os.PathLike[str]) -> io.FileIO:
     return file
 
 
-def _replace(target: Path, parts: Sequence[bytes | memoryview]) -> None:
-    mode = _mode_for(target)
+def _replace(target: Path, new_mode: int) -> Iterator[BinaryIO]:
+    mode = _mode_of(target)
+    opener = partial(os.open, mode=new_mode if mode is None else PRIVATE_FILE)
     # Named first: a Ctrl-C inside mkstemp would leave a file whose name we never learn.
     temporary = target.with_name(f".kvgrove-{secrets.token_hex(8)}.tmp")
     try:
-        with open(temporary, "xb", opener=partial(os.open, mode=PRIVATE_FILE)) as file:
-            file.writelines(parts)
+        with open(temporary, "xb", opener=opener) as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
-        with contextlib.suppress(PermissionError):  # Some file systems have no modes.
-            os.chmod(temporary, mode)
+        if mode is not None:
+            with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+                os.chmod(temporary, mode)
         try:
             os.replace(temporary, target)
         except PermissionError as error:
@@ -59,11 +72,11 @@ def _replace(target: Path, parts: Sequence[bytes | memoryview]) -> None:
     _sync_folder(target.parent)
 
 
-def _mode_for(target: Path) -> int:
+def _mode_of(target: Path) -> int | None:
     try:
         mode = target.stat().st_mode
     except FileNotFoundError:
-        return PRIVATE_FILE
+        return None
     if stat.S_ISDIR(mode):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
     if not stat.S_ISREG(mode):

@@ -108,7 +108,7 @@ def counters(engine: Engine) -> Counters:
         tiers = instance.tier_counts()
         disk, shared = (tiers[t].hit_tokens if t in tiers else 0 for t in ("disk", "shared"))
         queues = len(scheduler.waiting), len(scheduler.running)
-        memory = max(instance.cached_tokens - disk - shared, 0)
+        memory = max(instance.runner.cached_tokens - disk - shared, 0)
     failures = {
         (tier, cause): count
         for tier, counts in tiers.items()

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import date, datetime
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -56,14 +57,18 @@ def load(
     tokenizer: Any = None,
     revision: str | None = None,
     chat_template: str | os.PathLike[str] | None = None,
+    today: date | None = None,
 ) -> Engine:
-    """Load a model from a hub name, a folder or a GGUF file, or use a loaded transformers model.
+    """Load a model from a hub name, a folder, a GGUF file or "ollama:NAME:TAG".
+
+    `model` may also be a transformers model that is already loaded.
 
     Args:
         memory: The most KV state in memory, as bytes or like "2GiB". It is taken only as needed.
             By default, a quarter of the free RAM, or more if one full context needs it.
             The native backend on a card takes it at once: by default what is free, less a margin.
-        context_size: The longest sequence. By default the model's, after RoPE scaling.
+        context_size: The longest sequence. By default the model's, after RoPE scaling. For a
+            config's own longrope or dynamic RoPE, it is the length before that stretches.
         chunk_size: The most tokens in one forward pass.
         threads: By default, the physical cores that this process may use.
         precision: "auto" is the fastest on this CPU; "portable" gives the same bits on every CPU.
@@ -80,6 +85,8 @@ def load(
         revision: A commit, tag or branch of a model on the hub. By default the cached one, or else
             the newest.
         chat_template: A Jinja file that replaces the model's template.
+        today: The date that chat templates get. By default a chat gets the day on which it is
+            made, and labelling gets a fixed date.
     """
     cache_url = SecretUrl(cache_url) if isinstance(cache_url, str) else cache_url
     address = None if cache_url is None else read_address(cache_url)
@@ -96,6 +103,9 @@ def load(
         raise refuse("cache_dir", cache_dir, "the path of a folder")
     if revision is not None and not (isinstance(revision, str) and revision):
         raise refuse("revision", revision, "a commit, tag or branch on the hub, as a str")
+    if today is not None and not isinstance(today, date):
+        raise refuse("today", today, "a datetime.date")
+    today = today.date() if isinstance(today, datetime) else today
     template = None if chat_template is None else read_given_template(chat_template)
     options = LoadOptions(
         context_size,
@@ -136,8 +146,8 @@ def load(
     loop.start()
     try:
         whole = Variant(tuple(range(loaded.layer_count)), options.rope_scaling)
-        tiers = partial(open_tiers, Places(cache_dir, disk, address))
-        return Engine(Instance(name, loaded, whole, loop, speculate, tiers).start())
+        tiers = partial(open_tiers, Places(name, cache_dir, disk, address))
+        return Engine(Instance(name, loaded, whole, loop, speculate, tiers, today=today).start())
     except BaseException:
         loop.close()
         raise

@@ -87,7 +87,7 @@ class Machine(RuleBasedStateMachine):
         model = toy.ToyModel(self.tokenizer, CONTEXT, max_rows, **self.model_options)
         variants = [Variant((0,) * layers, None) for layers in (2, 3)]
         self.instances = [Instance("toy", model, each, self.loop, True) for each in variants]
-        self.loop.instances = {instance.tree: instance for instance in self.instances}
+        self.loop.runners = {instance.tree: instance.runner for instance in self.instances}
         self.chunk_size, self.max_rows = chunk_size, max_rows
 
     def prompt(self, recipe):
@@ -171,7 +171,8 @@ class Machine(RuleBasedStateMachine):
     def fork_a_running_sequence(self, index, tail, restored):
         """By a new request, or by a restore that holds the very tokens that come next."""
         work = self.loop.scheduler.running[index % len(self.loop.scheduler.running)]
-        instance, tokens = self.loop.instances[work.tree], work.tokens[:CONTEXT]
+        instance = next(each for each in self.instances if each.tree is work.tree)
+        tokens = work.tokens[:CONTEXT]
         self.seen["forked in flight"] += work.lease.in_flight > 0
         if restored:
             self.write(instance, tokens, work.scope if work.scope == "other" else None)
@@ -182,7 +183,7 @@ class Machine(RuleBasedStateMachine):
     def unpin_or_clear(self, instance, everything):
         instance = self.instances[instance]
         if everything:
-            instance.clear()
+            instance.runner.clear()
             assert all(node.tree is not instance.tree for node in self.budget.idle)
         elif instance.tree.pins:
             instance.tree.unpin(next(iter(instance.tree.pins)))
@@ -194,28 +195,28 @@ class Machine(RuleBasedStateMachine):
     def write(self, instance, prompt, scope):
         state = np.uint16(toy.states(prompt) * 2).data.cast("B")
         try:
-            assert instance.write_state(prompt, scope, 0, [state]) == len(prompt)
+            assert instance.runner.write_state(prompt, scope, 0, [state]) == len(prompt)
         except CacheFull:
             assert pages_for(len(prompt)) * instance.tree.page_bytes > self.budget.available
         else:
             assert longest_cached(instance, scope, prompt) == len(prompt)
             if instance.layout.snapshot_bytes:
                 snapshot = np.float32(toy.states(prompt)[-1:]).data.cast("B")
-                if instance.write_snapshot(prompt, scope, snapshot):
-                    assert instance.read_snapshot(prompt, scope) == snapshot
+                if instance.runner.write_snapshot(prompt, scope, snapshot):
+                    assert instance.runner.read_snapshot(prompt, scope) == snapshot
 
     @rule(recipe=recipes, instance=instances, scope=scopes)
     def alone_a_prompt_reuses_all_that_is_cached(self, recipe, instance, scope):
         self.drain()
         prompt, instance = self.prompt(recipe), self.instances[instance]
-        cached, before = longest_cached(instance, scope, prompt), instance.computed_tokens
-        replayed = instance.replayed(prompt, scope)
+        cached, before = longest_cached(instance, scope, prompt), instance.runner.computed_tokens
+        replayed = min(cached, len(prompt) - 1) - instance.probe(prompt, scope).resumable
         work = self.add("logits", instance, prompt, scope, 0)
         self.drain()
         if work.error is None:
             assert work.cached_tokens == min(cached, len(prompt) - 1) - replayed
             self.seen["replayed"] += replayed > 0
-            assert instance.computed_tokens - before == len(prompt) - work.cached_tokens
+            assert instance.runner.computed_tokens - before == len(prompt) - work.cached_tokens
             self.seen["hit inside a page"] += cached % PAGE_SIZE > 0
 
     def teardown(self):
@@ -226,7 +227,7 @@ class Machine(RuleBasedStateMachine):
             self.seen["evicted"] += instance.tree.evicted_tokens > 0
             for owner in list(instance.tree.pins):
                 instance.tree.unpin(owner)
-            instance.clear()
+            instance.runner.clear()
             assert not instance.tree.roots
         assert (self.budget.used, self.budget.held, self.budget.pinned) == (0, 0, 0)
 
@@ -258,7 +259,7 @@ class Machine(RuleBasedStateMachine):
                 assert sum(span.wanted for span in spans) <= self.max_rows
                 self.seen["planned ahead"] += any(span.tokens[0] < 0 for span in spans)
             instance.backend.steps.clear()
-            instance.trim(slack=0)
+            instance.runner.trim(slack=0)
         self.check_finished()
         self.every_page_is_accounted_for()
 

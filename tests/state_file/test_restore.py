@@ -5,6 +5,7 @@ import random
 import re
 import threading
 import tracemalloc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -243,10 +244,10 @@ def test_calls_wait_for_the_memory_of_a_thread_that_saves_in_a_loop(new_engine, 
 
 @pytest.mark.native_only
 def test_a_save_holds_no_pin_that_a_ctrl_c_could_leave_behind(engine, tmp_path, monkeypatch):
-    instance, pinned = engine._instance, []
-    read = instance.read_state
+    runner, pinned = engine._instance.runner, []
+    read = runner.read_state
     monkeypatch.setattr(
-        instance, "read_state", lambda *what: pinned.append(len(instance.tree.pins)) or read(*what)
+        runner, "read_state", lambda *what: pinned.append(len(runner.tree.pins)) or read(*what)
     )
     engine.context(IDS).save(tmp_path / "s")
     assert pinned == [0]
@@ -290,3 +291,26 @@ def test_the_reader_in_the_specification_works(new_engine, tmp_path):
     assert metadata["scope"] == "null"
     assert tensors["tokens"].tolist() == IDS
     assert tensors["layers.1.keys"].shape == (1, 2, 100, 16)
+
+
+def test_recompute_moves_a_file_to_any_model_with_the_same_tokenizer(
+    new_engine, tiny_model, tmp_path
+):
+    new_engine().context(IDS, scope="alice").save(tmp_path / "s")
+    other = new_engine(tiny_model(seed=1))
+    with pytest.raises(kvgrove.StateError, match="recompute=True"):
+        other.restore(tmp_path / "s")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        context = other.restore(tmp_path / "s", recompute=True)
+
+    assert context == other.context(IDS, scope="alice", prefill=False)
+    assert other.stats().computed_tokens == len(IDS)
+    assert other.explain(context).reason == "hit"
+
+
+def test_recompute_still_refuses_another_tokenizer(engine, gpt2, tmp_path):
+    engine.context(IDS).save(tmp_path / "s")
+    with pytest.raises(kvgrove.StateError, match="differs in: tokenizer"):
+        gpt2.restore(tmp_path / "s", recompute=True)

@@ -18,7 +18,7 @@ from blake3 import blake3
 
 from kvgrove.state_file.file import open_state
 from kvgrove.tiers.blocks import chain_of
-from kvgrove.tiers.client import Store
+from kvgrove.tiers.client import TierClient
 from kvgrove.tiers.disk import upkeep
 from kvgrove.tiers.disk.tier import DiskTier
 from kvgrove.tiers.valkey.address import read_address
@@ -72,7 +72,7 @@ def test_the_cache_folder_hits(new_engine, cache):
 
 def test_the_folder_and_its_index_open_under_their_own_fingerprint(cache, sample):
     fingerprint, kv = sample
-    with closing(Store(DiskTier(cache, 10**6), "the sample", 20)) as store:
+    with closing(TierClient(DiskTier(cache, 10**6), "the sample", 20)) as store:
         _, found = fetch(store, chain_of(fingerprint.digest, "alice", IDS))
         states = [np.frombuffer(state, np.uint16) for state in found]
 
@@ -91,7 +91,7 @@ def test_the_shared_store_opens_under_its_own_fingerprint(sample):
 
     with (
         ValkeyServer() as server,
-        closing(Store(ValkeyTier(read_address(server.url)), "the sample", 20)) as store,
+        closing(TierClient(ValkeyTier(read_address(server.url)), "the sample", 20)) as store,
     ):
         for name, file in keys["strings"].items():
             server.call("SET", name, (SAMPLES / file).read_bytes())

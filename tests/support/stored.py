@@ -13,7 +13,7 @@ from kvgrove.batch import Paged, StateLayout
 from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.state_file.file import State, write_state
 from kvgrove.tiers.blocks import chain_of, matched_tokens
-from kvgrove.tiers.client import Found, Store
+from kvgrove.tiers.client import Found, TierClient
 from kvgrove.tiers.disk.tier import DiskTier
 
 FINGERPRINT = Fingerprint({"weights": "w", "tokenizer": "t"}, "made-up 1 f16")
@@ -50,7 +50,7 @@ class Shelf(contextlib.AbstractContextManager):
     """A store of made-up state, spoken to in tokens."""
 
     def __init__(self, folder, limit=10**9, tier=None, timeout=20):
-        self.store = Store(tier or DiskTier(folder, limit, "made-up"), "the shelf", timeout)
+        self.store = TierClient(tier or DiskTier(folder, limit, "made-up"), "the shelf", timeout)
 
     def __exit__(self, *_):
         self.store.close()

@@ -94,7 +94,7 @@ def test_a_store_killed_during_a_fetch_gives_what_had_arrived(
     shared, share, reused, server, monkeypatch
 ):
     share(IDS)
-    get, pieces = store.Store._get, count()
+    get, pieces = store.TierClient._get, count()
 
     def kill_and_get(self, *piece):
         if next(pieces) == 2:
@@ -102,7 +102,7 @@ def test_a_store_killed_during_a_fetch_gives_what_had_arrived(
         return get(self, *piece)
 
     monkeypatch.setattr(lookup, "_PIECE_BYTES", 1)
-    monkeypatch.setattr(store.Store, "_get", kill_and_get)
+    monkeypatch.setattr(store.TierClient, "_get", kill_and_get)
     assert reused(shared(), IDS) == 64
 
 
@@ -172,7 +172,7 @@ def test_writes_that_wait_are_bounded_and_the_rest_follows(shared, reused, serve
     server.call("CLIENT", "PAUSE", NEVER * 1000, "WRITE")
 
     assert reused(engine, prompt) == 0
-    assert engine._instance.tier._links["shared"]._store.backlog_bytes < 40_000
+    assert engine._instance.runner.tier._links["shared"]._client.backlog_bytes < 40_000
 
     server.call("CLIENT", "UNPAUSE")
     engine.close()

@@ -64,7 +64,7 @@ def hybrid(tiny_folder, monkeypatch):
     def load(cache_dir=None, address=None, disk=10**9, kind=Model, memory=10_000):
         loop, model = Loop(Budget(memory), 288), kind(tokenizer, 4096, recurrent=True)
         loop.start()
-        tiers = partial(stack.open_tiers, stack.Places(cache_dir, disk, address))
+        tiers = partial(stack.open_tiers, stack.Places("toy", cache_dir, disk, address))
         instance = Instance("toy", model, Variant((0,), None), loop, True, tiers)
         return engines.enter_context(Engine(instance.start()))
 
@@ -180,7 +180,7 @@ def test_a_snapshot_that_would_crowd_the_folder_stays_out(hybrid, tmp_path, monk
     monkeypatch.setattr(StateLayout, "snapshot_bytes", 100_000)
     with hybrid(tmp_path, disk=150_000, memory=10**6) as engine:
         engine.context(PREFIX)
-        assert engine._instance.snapshot_positions(PREFIX, None)
+        assert engine._instance.runner.snapshot_positions(PREFIX, None)
     assert (len(block_files(tmp_path)), snapshot_files(tmp_path)) == (13, {})
 
 
@@ -189,13 +189,13 @@ def test_snapshots_are_copied_out_only_as_the_disk_takes_them(hybrid, tmp_path, 
         engine.logits(PREFIX)
     write, may_write, copied = DiskTier.write, threading.Event(), []
     engine = hybrid(tmp_path)
-    read = engine._instance.read_snapshot
+    read = engine._instance.runner.read_snapshot
     monkeypatch.setattr(store, "_BACKLOG_BYTES", 0)
     monkeypatch.setattr(DiskTier, "write", lambda *given: may_write.wait(60) and write(*given))
     monkeypatch.setattr(
-        engine._instance, "read_snapshot", lambda *at: copied.append(1) or read(*at)
+        engine._instance.runner, "read_snapshot", lambda *at: copied.append(1) or read(*at)
     )
-    monkeypatch.setattr(store.Store, "patience", lambda *_: 0.05)
+    monkeypatch.setattr(store.TierClient, "patience", lambda *_: 0.05)
     for length in (100, 200, 300, 397):
         engine.context(PREFIX[:length])
     assert len(copied) <= 1
@@ -208,8 +208,8 @@ def test_snapshots_are_copied_out_only_as_the_disk_takes_them(hybrid, tmp_path, 
 def test_a_model_without_paged_layers_keeps_its_snapshots(tiered, hybrid, tmp_path):
     with tiered(kind=UnpagedModel) as engine:
         engine.context(PREFIX).save(tmp_path / "s")
-        [position] = engine._instance.snapshot_positions(PREFIX, None)
-        snapshot = bytes(engine._instance.read_snapshot(PREFIX[:position], None))
+        [position] = engine._instance.runner.snapshot_positions(PREFIX, None)
+        snapshot = bytes(engine._instance.runner.read_snapshot(PREFIX[:position], None))
     restored, fetched = hybrid(kind=UnpagedModel), tiered(kind=UnpagedModel)
 
     restored.restore(tmp_path / "s")
@@ -217,4 +217,4 @@ def test_a_model_without_paged_layers_keeps_its_snapshots(tiered, hybrid, tmp_pa
 
     for engine in (restored, fetched):
         assert engine.stats().computed_tokens == 0
-        assert bytes(engine._instance.read_snapshot(PREFIX[:position], None)) == snapshot
+        assert bytes(engine._instance.runner.read_snapshot(PREFIX[:position], None)) == snapshot

@@ -84,7 +84,7 @@ def test_closing_gives_up_on_a_locked_index_and_says_why(tiered, reused, tmp_pat
         warnings.simplefilter("always")
         with tiered(timeout=0.2) as engine:
             assert reused(engine, IDS) == 0
-        wait_until(lambda: engine._instance.tier_counts()["disk"].failures["read"])
+        wait_until(lambda: engine._instance.runner.tier_counts()["disk"].failures["read"])
     assert ["Resume or end that process" in str(each.message) for each in caught] == [True]
 
 
@@ -110,7 +110,7 @@ def test_steps_go_on_while_the_disk_is_far_behind_and_the_rest_follows(
     prompt, engine = random_ids(1000), tiered()
 
     assert [reused(engine, prompt), reused(engine, prompt)] == [0, 999]
-    assert engine._instance.tier._links["disk"]._store.backlog_bytes < 50_000
+    assert engine._instance.runner.tier._links["disk"]._client.backlog_bytes < 50_000
 
     stall.end()
     engine.close()
@@ -126,7 +126,7 @@ def test_what_a_failed_write_lost_is_written_once_the_disk_works(tiered, reused,
         warnings.simplefilter("ignore")
         broken.setattr(DiskTier, "write", fail)
         engine.context(IDS[:20])
-        wait_until(lambda: engine._instance.tier._links["disk"]._writer._deferred)
+        wait_until(lambda: engine._instance.runner.tier._links["disk"]._writer._deferred)
     engine.close()
     assert reused(tiered(), IDS[:20]) == 19
 

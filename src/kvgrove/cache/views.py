@@ -17,6 +17,7 @@ _PinEnds = dict[Node, list[int]]  # The slots before which pins end.
 @dataclass
 class Probe:
     cached: int  # Leading tokens that are in memory.
+    resumable: int  # Where a request for the next token would start. It replays any after that.
     continuations: list[Tokens]  # Cached runs that follow them, most recently used first.
     evicted: bool  # The part after them was cached not long ago.
     fits: bool  # All the tokens would fit in memory, beside what is pinned.
@@ -35,17 +36,17 @@ class Branch:
     omitted: int = 0  # Children that are left out.
 
 
-def probe(tree: Tree, tokens: Sequence[int], scope: Hashable) -> Probe:
+def probe(tree: Tree, tokens: Sequence[int], scope: Hashable, resumable: int) -> Probe:
     path, cached = tree.match(tokens, scope)
     full, slot = divmod(cached, PAGE_SIZE)
     parent = path[full - 1] if full else tree.roots.get(scope)
     page = tuple(tokens[full * PAGE_SIZE : (full + 1) * PAGE_SIZE])
     fits = tree.can_ever_hold(tokens, scope)
     if parent is None:
-        return Probe(0, [], tree.was_evicted(hash((hash(scope), ())), page, 0), fits)
+        return Probe(0, 0, [], tree.was_evicted(hash((hash(scope), ())), page, 0), fits)
     followers = parent.children_after(page[:slot], 256)[:_CONTINUATIONS]
     runs = [tuple(continuation(node, slot, _CONTINUATION_TOKENS)) for node in followers]
-    return Probe(cached, runs, tree.was_evicted(parent.place_below, page, slot), fits)
+    return Probe(cached, resumable, runs, tree.was_evicted(parent.place_below, page, slot), fits)
 
 
 def branches(

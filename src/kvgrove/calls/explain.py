@@ -76,7 +76,7 @@ def find_match(instance: Instance, prompt: Any) -> Match:
     resolved = resolve_prompt(instance, prompt, bounded=True)
     tokens, scope, tokenizer = resolved.tokens, resolved.scope, instance.tokenizer
     probe = instance.probe(tokens, scope)
-    in_memory = min(probe.cached, len(tokens) - 1) - instance.replayed(tokens, scope)
+    in_memory = probe.resumable
     in_tiers = instance.stored(tokens, scope, in_memory)
     matched = max(probe.cached, in_tiers.matched)
     rest = tokens[matched : matched + _COMPARED_TOKENS]

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -57,6 +58,7 @@ def engine_flags(*, disk_by_default: bool) -> Callable[[Command], Command]:
         ),
         flag("revision", str, "NAME", "The commit, tag or branch of a hub model."),
         flag("chat_template", Path, "FILE", "A Jinja template, in place of the model's."),
+        flag("today", str, "DATE", "The date that chat templates get, such as 2026-01-31."),
         flag("memory", str, "SIZE", "Most KV state in memory, such as 512MB or 2GiB."),
         flag("context_size", int, "N", "Longest sequence. Default: the model's."),
         flag("chunk_size", int, "N", "Most tokens in one forward pass."),
@@ -140,6 +142,11 @@ def _collect(keywords: dict[str, Any], disk_by_default: bool) -> EngineFlags:
             keywords[size] = int(keywords[size])
     if "chat_template" in keywords:  # A replica has a current folder of its own.
         keywords["chat_template"] = keywords["chat_template"].expanduser().absolute()
+    if (today := keywords.get("today")) is not None:
+        try:
+            keywords["today"] = date.fromisoformat(today)
+        except ValueError:
+            raise InvalidRequest(f"--today takes a date like 2026-01-31, not {today!r}.") from None
     if "cache_url" in keywords:
         keywords["cache_url"] = SecretUrl(keywords["cache_url"])
     if "rope_scaling" in keywords:

@@ -44,7 +44,7 @@ def from_transformers(instance: Instance, tokens: Sequence[int], past: Any) -> H
     given = _Scope(kept.identity)
 
     def install() -> None:
-        instance.write_state(tokens, kept, 0, [state])
+        instance.runner.write_state(tokens, kept, 0, [state])
         with contextlib.closing(Lease(tree, kept)) as lease:
             lease.follow(tokens)
             tree.pin(kept, lease.end)

@@ -11,9 +11,10 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from functools import reduce
 from itertools import dropwhile
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,12 +22,10 @@ from kvgrove.batch import SPAN_COLUMNS, Asks, Batch, Results, Scan, Span
 from kvgrove.cache.lease import Lease
 from kvgrove.cache.tree import Budget, Tree
 from kvgrove.errors import Closed, Error, ModelError
+from kvgrove.runtime.runner import Runner, TokenCounts
 from kvgrove.runtime.scheduler import Plan, Scheduler
 from kvgrove.runtime.work import Work
 from kvgrove.stack_frames import is_internal
-
-if TYPE_CHECKING:
-    from kvgrove.runtime.instance import Instance
 
 T = TypeVar("T")
 
@@ -52,8 +51,9 @@ class Loop:
     def __init__(self, budget: Budget, chunk_size: int) -> None:
         self.budget = budget
         self.scheduler: Scheduler[Work] = Scheduler(budget, chunk_size, self._is_fetched)
-        self.instances: dict[Tree, Instance] = {}
+        self.runners: dict[Tree, Runner] = {}
         self.lock = threading.Lock()  # Hold it to read the cache. It is free while a step runs.
+        self._counts_of_closed = TokenCounts()
         self._flight: _Flight | None = None
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._door = threading.Lock()  # No command is let in after the last ones are taken.
@@ -74,6 +74,12 @@ class Loop:
     @property
     def works(self) -> list[Work]:
         return [*self.scheduler.running, *self.scheduler.waiting]
+
+    @property
+    def counts(self) -> TokenCounts:
+        """The totals of the engine and all its variants, closed ones too."""
+        counts = (runner.counts for runner in self.runners.values())
+        return reduce(TokenCounts.plus, counts, self._counts_of_closed)
 
     @property
     def forked(self) -> bool:
@@ -119,7 +125,7 @@ class Loop:
 
         def command() -> None:
             for work in works:
-                if work.tree not in self.instances:
+                if work.tree not in self.runners:
                     self.end(work, Closed())
                 else:
                     self.scheduler.add(work)
@@ -137,31 +143,32 @@ class Loop:
         self.post(self._shut)
 
     def close(self) -> None:
-        """Cancel all work, close every instance, and wait until the thread is gone."""
+        """Cancel all work, close every runner, and wait until the thread is gone."""
         self.close_soon()
         if not self.forked and not self.on_own_thread:
             self._thread.join(_close_timeout())
 
-    def close_variant(self, instance: Instance) -> None:
-        """Close one instance, and wait until its memory is free."""
+    def close_variant(self, runner: Runner) -> None:
+        """Close one runner, and wait until its memory is free."""
         closed, timeout = threading.Event(), _close_timeout()
-        if instance.tier is not None and not (self.forked or self.on_own_thread or timeout):
+        if runner.tier is not None and not (self.forked or self.on_own_thread or timeout):
             with suppress(Closed):
-                instance.tier.flush()  # Here, so that the loop does not wait for the tier.
-        self.post(lambda: self.close_instance(instance))
+                runner.tier.flush()  # Here, so that the loop does not wait for the tier.
+        self.post(lambda: self.close_runner(runner))
         self.post(closed.set)
         if not self.forked and not self.on_own_thread:
             while not closed.wait(timeout or 0.1) and not timeout and self._thread.is_alive():
                 pass
 
-    def close_instance(self, instance: Instance) -> None:
+    def close_runner(self, runner: Runner) -> None:
         """Cancel its work and free its memory. On the loop's thread only."""
-        if instance.tree in self.instances:
+        if runner.tree in self.runners:
             for work in self.works:
-                if work.tree is instance.tree:
+                if work.tree is runner.tree:
                     self.end(work, cancelled=True)
-            del self.instances[instance.tree]
-            instance.free()
+            del self.runners[runner.tree]
+            self._counts_of_closed = self._counts_of_closed.plus(runner.counts)
+            runner.free()
 
     def step(self) -> bool:
         """Plan a step and launch it, then hand out results. False if there was nothing to do.
@@ -174,7 +181,7 @@ class Loop:
             for work in plan.finished:
                 self.end(work)
             for work in plan.too_large:
-                self.end(work, self.instances[work.tree].too_large(len(work.tokens)))
+                self.end(work, self.runners[work.tree].too_large(len(work.tokens)))
         flight = self._launch(plan) if plan.parts else None
         if earlier is not None:
             self._land(earlier)
@@ -191,12 +198,12 @@ class Loop:
         work.error, work.cancelled = error, cancelled
         try:
             work.conclude()
-            if (instance := self.instances.get(work.tree)) is not None:
+            if (runner := self.runners.get(work.tree)) is not None:
                 if error is None and not cancelled:
                     whole = work.prompt_length
-                    instance.cached_tokens += work.count_prompt(whole, whole)
-                if instance.tier is not None:
-                    instance.tier.finished(work)
+                    runner.cached_tokens += work.count_prompt(whole, whole)
+                if runner.tier is not None:
+                    runner.tier.finished(work)
         except Exception as cause:
             work.error = step_failure(cause)
         finally:
@@ -204,7 +211,7 @@ class Loop:
             work.deliver()
 
     def _launch(self, plan: Plan[Work]) -> _Flight | None:
-        backend = self.instances[plan.parts[0][0].tree].backend
+        backend = self.runners[plan.parts[0][0].tree].backend
         plan.is_serial |= not backend.overlaps
         try:
             return _Flight(plan, backend.launch(_flatten(plan)))
@@ -215,7 +222,7 @@ class Loop:
     def _land(self, flight: _Flight) -> None:
         """Wait for a step, and give each request that is still there its rows."""
         parts = flight.plan.parts
-        if (instance := self.instances.get(parts[0][0].tree)) is None:
+        if (runner := self.runners.get(parts[0][0].tree)) is None:
             return
         try:
             results = flight.wait()
@@ -233,12 +240,12 @@ class Loop:
                     if not all_finite:
                         _check_finite(results, rows)
                     if span is None:
-                        _take_token(instance, work, lease, results, rows)
+                        _take_token(runner, work, lease, results, rows)
                     else:
-                        _take_span(instance, work, lease, span, results, rows)
+                        _take_span(runner, work, lease, span, results, rows)
                     if work.after_step():
-                        if instance.tier is not None:
-                            instance.tier.finished(work)
+                        if runner.tier is not None:
+                            runner.tier.finished(work)
                         work.restart()
                     if work.complete:
                         self.end(work)
@@ -252,7 +259,7 @@ class Loop:
                     self.end(work, step_failure(cause))
 
     def _is_fetched(self, work: Work) -> bool:
-        tier = self.instances[work.tree].tier
+        tier = self.runners[work.tree].tier
         return tier is None or tier.ready(work)
 
     def _send(self, command: Callable[[], None]) -> None:
@@ -270,8 +277,8 @@ class Loop:
                 for _ in range(max(self._inbox.qsize(), not busy and self._open)):
                     self._obey(self._inbox.get())
                 busy = self.step()
-                for instance in self.instances.values():
-                    instance.trim(_SLACK_BYTES // len(self.instances), idle=not busy)
+                for runner in self.runners.values():
+                    runner.trim(_SLACK_BYTES // len(self.runners), idle=not busy)
             except Exception as cause:  # A fault of ours: no caller may be left waiting.
                 with self.lock:
                     for work in self.works:
@@ -286,8 +293,8 @@ class Loop:
         with self._door:
             self._open = False
         with ExitStack() as stack:  # Each is closed even if another fails.
-            for instance in self.instances.values():
-                stack.callback(self.close_instance, instance)
+            for runner in self.runners.values():
+                stack.callback(self.close_runner, runner)
 
 
 def _flatten(plan: Plan[Work]) -> Batch:
@@ -322,7 +329,7 @@ def _flatten(plan: Plan[Work]) -> Batch:
 
 
 def _take_span(
-    instance: Instance, work: Work, lease: Lease, span: Span, results: Results, rows: range
+    runner: Runner, work: Work, lease: Lease, span: Span, results: Results, rows: range
 ) -> None:
     """Give a request its rows, and publish the state that the step computed for it."""
     known = len(work.tokens)
@@ -335,18 +342,16 @@ def _take_span(
     lease.commit(work.tokens, max(end, min(span.write_from, known)))
     if lease.recurrence is not None:
         lease.recurrence.commit(lease.nodes, work.tokens)
-    instance.computed_tokens += end - span.start
-    instance.cached_tokens += work.count_prompt(span.start, end)
+    runner.computed_tokens += end - span.start
+    runner.cached_tokens += work.count_prompt(span.start, end)
     if work.scorer is not None:
         work.scorer.save(lease)
-    if instance.tier is not None and end > span.write_from:
-        instance.tier.computed(work, span.write_from, end)
+    if runner.tier is not None and end > span.write_from:
+        runner.tier.computed(work, span.write_from, end)
     work.settle()
 
 
-def _take_token(
-    instance: Instance, work: Work, lease: Lease, results: Results, rows: range
-) -> None:
+def _take_token(runner: Runner, work: Work, lease: Lease, results: Results, rows: range) -> None:
     """`_take_span` for a steady request, whose next step may be in flight."""
     position = lease.length
     work.next_row += work.take(results, rows)
@@ -355,9 +360,9 @@ def _take_token(
         work.lease, work.steady = Lease(work.tree, work.scope), False
         work.lease.follow(work.tokens[: position + 1])
         lease.close()
-    instance.computed_tokens += 1
-    if instance.tier is not None:
-        instance.tier.computed(work, position, position + 1)
+    runner.computed_tokens += 1
+    if runner.tier is not None:
+        runner.tier.computed(work, position, position + 1)
 
 
 def _check_finite(results: Results, rows: range) -> None:

@@ -15,6 +15,7 @@ from kvgrove.runtime.work import Prefill
 from kvgrove.state_file.file import State, StateFile, open_state, write_state
 
 _LONGEST_SHOWN = 60  # A longer part of a fingerprint is a hash, which tells people nothing.
+_RECOMPUTE = "restore with recompute=True to compute its tokens again"
 
 
 class _Reading(Prefill):
@@ -32,13 +33,13 @@ class _Reading(Prefill):
         if self.error is not None or self.cancelled:
             return
         instance, tokens, scope = self._instance, self.tokens, self.scope
-        self.state = State(instance.read_state(tokens, scope))
+        self.state = State(instance.runner.read_state(tokens, scope))
         if instance.layout.snapshot_bytes and (
-            positions := instance.snapshot_positions(tokens[:-1], scope)
+            positions := instance.runner.snapshot_positions(tokens[:-1], scope)
         ):
             # The earliest that is near the end, since text that is added may change the last word.
             position = next((p for p in positions if p >= len(tokens) - NEAR), positions[-1])
-            snapshot = instance.read_snapshot(tokens[:position], scope)
+            snapshot = instance.runner.read_snapshot(tokens[:position], scope)
             self.state = State(self.state.kv, snapshot, position)
 
 
@@ -77,15 +78,20 @@ def save(
     )
 
 
-def restore(instance: Instance, path: str | os.PathLike[str]) -> tuple[tuple[int, ...], str | None]:
-    """Cache a file's state, once all of it is checked. Returns its tokens and its scope."""
+def restore(
+    instance: Instance, path: str | os.PathLike[str], recompute: bool = False
+) -> tuple[tuple[int, ...], str | None]:
+    """Cache a file's state, once all of it is checked. Returns its tokens and its scope.
+
+    With `recompute`, the file may be from any model with the same tokenizer.
+    """
     instance.check_open()
     instance.model.check_weights()
     _check_path(path)
     with open_state(path) as file:
-        _check_fit(instance, file)
+        _check_fit(instance, file, recompute)
         tokens, state = _read(instance, file)
-    if state is None and file.state_specs:
+    if state is None and file.state_specs and not recompute:
         warnings.warn(_why_computed_again(instance, file), RuntimeWarning, stacklevel=3)
     if tokens and not _install(instance, tokens, file.scope, state):
         instance.run([Prefill(instance.tree, tokens, file.scope)])
@@ -100,7 +106,7 @@ def _why_computed_again(instance: Instance, file: StateFile) -> str:
         return f"{file.name} {cause}, {effect}."
     return (
         f"{file.name} was computed with other arithmetic ({saved.arithmetic}; here "
-        f"{here.arithmetic}), {effect}, or load with precision='portable' on every machine."
+        f"{here.arithmetic}), {effect}."
     )
 
 
@@ -110,17 +116,20 @@ def _check_path(path: object) -> None:
         raise refuse("path", path, "the path of a file")
 
 
-def _check_fit(instance: Instance, file: StateFile) -> None:
+def _check_fit(instance: Instance, file: StateFile, recompute: bool) -> None:
     parts = instance.fingerprint.differences(file.fingerprint)
-    if file.identity_version < IDENTITY_VERSION and "tokenizer" not in parts:
-        parts = []  # Its description of the model cannot be compared, but its tokens are good.
+    if recompute:
+        parts = [part for part in parts if part == "tokenizer"]
+    if file.identity_version < IDENTITY_VERSION and not {"tokenizer", "weights"} <= set(parts):
+        parts = []  # Its description cannot be compared, but its ids mean the same here.
     if parts or file.token_count > instance.context_size:
         file.verify()  # Damage can look like either.
     if parts:
         differences = ", ".join(_difference(instance, file, part) for part in parts)
+        remedy = "make the context again from its text" if "tokenizer" in parts else _RECOMPUTE
         raise StateError(
             f"{file.name} was saved from another model, which differs in: {differences}. "
-            "Load the model that saved it, or make the context again from its text."
+            f"Load the model that saved it, or {remedy}."
         )
     if file.token_count > instance.context_size:
         raise ContextOverflow(
@@ -157,10 +166,10 @@ def _install(
     """Cache `state`. False if some of it is still to be computed."""
 
     def install(state: State) -> bool:
-        instance.write_state(tokens, scope, 0, [state.kv])
+        instance.runner.write_state(tokens, scope, 0, [state.kv])
         if state.snapshot is None:
             return not instance.layout.snapshot_bytes
-        return instance.write_snapshot(tokens[: state.position], scope, state.snapshot)
+        return instance.runner.write_snapshot(tokens[: state.position], scope, state.snapshot)
 
     # Running jobs may hold the memory. A prefill waits for them, or says that it can never fit.
     with contextlib.suppress(CacheFull):

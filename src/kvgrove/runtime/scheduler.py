@@ -39,6 +39,7 @@ class Request:
         self.stop_row = stop_row
         self.lease: Lease | None = None  # While it runs.
         self.held_back = False  # Another request was computing its next token in the last step.
+        self.paused = False  # Another thread is preparing its next row, and will wake the loop.
         self.shares_logprobs = False  # The tree keeps its prompt's logprobs for other requests.
         self.guesses = False  # It may `propose` tokens when a step has rows to spare.
         self.is_serial = False  # It cannot ask for a row before it has seen the one before.
@@ -199,7 +200,7 @@ class Scheduler(Generic[R]):
         if not self.waiting or len(self.running) >= self.max_rows:
             return
         backlog: float = sum([request.steady for request in self.running])
-        backlog += sum(self._load(r) for r in self._unsettled() if not r.held_back)
+        backlog += sum(self._load(r) for r in self._unsettled() if not (r.held_back or r.paused))
         promised = sum([_bytes_needed(request) for request in self.running if not request.steady])
         fetching = []
         while self._queue and backlog < self._chunk_size and len(self.running) < self.max_rows:
@@ -255,7 +256,7 @@ class Scheduler(Generic[R]):
             elif demand < self._chunk_size:
                 short -= demand
             lease = request.lease
-            if lease is None or room.tokens <= 0:
+            if lease is None or room.tokens <= 0 or request.paused:
                 continue
             if request.steady and not (spare and request.guesses):
                 position = lease.length + lease.in_flight
@@ -395,7 +396,7 @@ class Scheduler(Generic[R]):
 def _demand(request: Request) -> int:
     """How many tokens a request could compute in the next step."""
     assert request.lease is not None
-    return 0 if request.held_back or request.lease.in_flight else request.pending
+    return 0 if request.held_back or request.paused or request.lease.in_flight else request.pending
 
 
 def _bytes_needed(request: Request) -> int:

@@ -41,7 +41,7 @@ class _Put(NamedTuple):
     written: Future[bool]
 
 
-class Store:
+class TierClient:
     """Runs a tier's calls on the I/O thread, and says whether they are worth making.
 
     A lookup sees every earlier `put`. No future ever fails, and only `drain` and `close` wait.

@@ -1,4 +1,4 @@
-"""The link between an instance and one tier. Steps go on while the I/O thread works."""
+"""The link between a runner and one tier. Steps go on while the I/O thread works."""
 
 import contextlib
 import threading
@@ -12,10 +12,11 @@ from typing import Any
 from kvgrove.cache.lease import Lease
 from kvgrove.cache.snapshots import NEAR
 from kvgrove.errors import CacheFull
-from kvgrove.runtime.instance import Instance, Stored, TierCounts
+from kvgrove.runtime.loop import Loop
+from kvgrove.runtime.runner import Runner, Stored, TierCounts
 from kvgrove.runtime.scheduler import Request
 from kvgrove.tiers.blocks import BLOCK_TOKENS, Block
-from kvgrove.tiers.client import Found, Store
+from kvgrove.tiers.client import Found, TierClient
 from kvgrove.tiers.lookup import Lookup, chain_for, in_pieces
 from kvgrove.tiers.rate_limit import SHORT_TOKENS, RateLimit
 from kvgrove.tiers.writer import Writer
@@ -51,19 +52,21 @@ class _Fetch:
 
 
 class Link:
-    """One `Store` under an instance. The methods are those of `TierLink`.
+    """One `TierClient` under a runner. The methods are those of `TierLink`.
 
     A request that memory cannot serve waits for the tier, for a limited time. The loop never does.
     """
 
-    def __init__(self, instance: Instance, store: Store, capacity: int, owns_store: bool) -> None:
-        self._instance = instance
-        self._loop = instance.loop
-        self._store = store
-        self._owns_store = owns_store
-        self._writer = Writer(instance, store, capacity)
+    def __init__(
+        self, runner: Runner, loop: Loop, client: TierClient, capacity: int, owns_client: bool
+    ) -> None:
+        self._runner = runner
+        self._loop = loop
+        self._client = client
+        self._owns_client = owns_client
+        self._writer = Writer(runner, loop, client, capacity)
         self._rate_limit = RateLimit()
-        self._is_recurrent = instance.layout.snapshot_bytes > 0
+        self._is_recurrent = runner.layout.snapshot_bytes > 0
         self._hit_tokens = 0
         self._visits: dict[Request, _Visit] = {}
         self._skipped: deque[tuple[Sequence[int], Hashable]] = deque(maxlen=_LAST_SKIPPED)
@@ -72,7 +75,7 @@ class Link:
         self._alarm: threading.Timer | None = None
 
     def counts(self) -> TierCounts:
-        return TierCounts(self._hit_tokens, dict(self._store.failures))
+        return TierCounts(self._hit_tokens, dict(self._client.failures))
 
     def ready(self, request: Request) -> bool:
         """Whether `request` has all that the tier will give it. If not, a fetch may begin."""
@@ -88,13 +91,13 @@ class Link:
         if _useful(request) - resumed <= (NEAR if self._is_recurrent else 0):
             return True
         if not lookup.answer.done():
-            if self._is_late(lookup.asked_at + self._store.patience()):
+            if self._is_late(lookup.asked_at + self._client.patience()):
                 self._give_up(request, lookup.answer)
                 return True
             self._await(lookup.answer)
         elif self._fetch is None or self._fetch.request is not request:
             pieces = self._pieces_for(request, lookup, resumed)
-            if not pieces or not self._store.is_available or not self._fits(request):
+            if not pieces or not self._client.is_available or not self._fits(request):
                 return True
             if self._fetch is None:
                 self._rate_limit.refund(visit.charged)
@@ -124,13 +127,13 @@ class Link:
             self._writer.spill(request.tokens, request.scope, visit.lookup)
 
     def stored(self, tokens: Sequence[int], scope: Hashable, resumed: int) -> Stored:
-        if not _is_named(scope) or not self._store.is_available:
+        if not _is_named(scope) or not self._client.is_available:
             return Stored()
-        answer = self._store.match(chain_for(self._instance, tokens, scope), self._is_recurrent)
-        deadline = time.monotonic() + self._store.patience()
+        answer = self._client.match(chain_for(self._runner, tokens, scope), self._is_recurrent)
+        deadline = time.monotonic() + self._client.patience()
         while not wait([answer], _POLL_SECONDS).done:
             if self._is_late(deadline):
-                self._store.give_up(answer)
+                self._client.give_up(answer)
                 return Stored()
         if (found := answer.result()) is None:
             return Stored()
@@ -141,21 +144,21 @@ class Link:
         return Stored(found.tokens, snapshot.stop if snapshot else 0)
 
     def flush(self) -> None:
-        self._store.resume()
-        while self._store.drain() and self._instance.call(self._write_rest):
+        self._client.resume()
+        while self._client.drain() and self._loop.call(self._write_rest):
             pass
-        self._store.drain()
+        self._client.drain()
 
     def close(self) -> None:
-        """Hand over the rest. Only the store's owner waits: other instances may still run."""
+        """Hand over the rest. Only the client's owner waits: other runners may still run."""
         self._fetch = None
         if self._alarm is not None:
             self._alarm.cancel()
-        if self._owns_store:
-            self._store.resume()
-            while self._store.drain() and self._write_rest():
+        if self._owns_client:
+            self._client.resume()
+            while self._client.drain() and self._write_rest():
                 pass
-            self._store.close()
+            self._client.close()
         else:
             self._write_rest()
         self._writer.close()
@@ -169,7 +172,7 @@ class Link:
     def _arrive(self, request: Request) -> _Visit:
         """Begin a lookup, unless the tier is away or the rate limit says no."""
         visit = self._visits[request] = _Visit(self._resumed(request))
-        if not self._store.is_available:
+        if not self._client.is_available:
             return visit
         # A request that wants no rows was made for its state alone.
         if request.wants_rows and (new := len(request.tokens) - visit.resumed) < SHORT_TOKENS:
@@ -181,18 +184,15 @@ class Link:
 
     def _resumed(self, request: Request) -> int:
         """Where memory lets `request` start: for a recurrent model, at a snapshot."""
-        tokens, scope, limit = request.tokens, request.scope, request.resume_limit
-        if self._is_recurrent:
-            positions = self._instance.snapshot_positions(tokens, scope)
-            return max((position for position in positions if position <= limit), default=0)
-        return min(self._instance.match(tokens, scope), _useful(request))
+        limit = request.resume_limit if self._is_recurrent else _useful(request)
+        return self._runner.resumable(request.tokens, request.scope, limit)
 
     def _is_late(self, deadline: float) -> bool:
-        return not self._store.is_available or time.monotonic() > deadline
+        return not self._client.is_available or time.monotonic() > deadline
 
     def _give_up(self, request: Request, call: Future[Any]) -> None:
         self._visits[request].fetches_left = 0
-        self._store.give_up(call)
+        self._client.give_up(call)
 
     def _await(self, answer: Future[Any]) -> None:
         """Wake the loop at the last answer that it waits for, so that a batch starts together."""
@@ -222,16 +222,16 @@ class Link:
 
     def _pieces_for(self, request: Request, lookup: Lookup, resumed: int) -> list[Sequence[Block]]:
         """What the tier has and memory lacks: blocks, and the deepest snapshot that is of use."""
-        found, cached = lookup.found, self._instance.match(request.tokens, request.scope)
+        found, cached = lookup.found, self._runner.match(request.tokens, request.scope)
         blocks = found.blocks[cached // BLOCK_TOKENS :] if cached < found.tokens else []
-        pieces = in_pieces(self._instance, blocks)
+        pieces = in_pieces(self._runner, blocks)
         if snapshot := _useful_snapshot(found, resumed, request.resume_limit):
             pieces.append([snapshot])
         return pieces
 
     def _fits(self, request: Request) -> bool:
         """Whether its pages fit now. If not, it is not admitted either, and will ask again."""
-        tree = self._instance.tree
+        tree = self._runner.tree
         with contextlib.closing(Lease(tree, request.scope)) as lease:
             lease.follow(request.tokens)
             needed = lease.pages_needed(len(request.tokens))
@@ -243,15 +243,15 @@ class Link:
 
     def _read_ahead(self, fetch: _Fetch) -> None:
         """Keep reads under way for the first pieces that are left."""
-        fetch.deadline = time.monotonic() + self._store.patience(sum(self._sizes(fetch.pieces[0])))
+        fetch.deadline = time.monotonic() + self._client.patience(sum(self._sizes(fetch.pieces[0])))
         for blocks in fetch.pieces[len(fetch.reads) : _PIECES_AHEAD]:
-            fetch.reads.append(self._store.get(blocks, self._sizes(blocks)))
+            fetch.reads.append(self._client.get(blocks, self._sizes(blocks)))
             fetch.reads[-1].add_done_callback(
                 lambda _: self._loop.post(lambda: self._receive(fetch))
             )
 
     def _sizes(self, blocks: Sequence[Block]) -> list[int]:
-        layout = self._instance.layout
+        layout = self._runner.layout
         return [
             layout.snapshot_bytes if block.is_snapshot else block.count * layout.bytes_per_token
             for block in blocks
@@ -281,15 +281,16 @@ class Link:
             visit.lookup = self._writer.look_up(request.tokens, request.scope)
 
     def _install(self, fetch: _Fetch, blocks: Sequence[Block], states: list[memoryview]) -> None:
-        instance, request = self._instance, fetch.request
+        runner, request = self._runner, fetch.request
         before = self._resumed(request)
         tokens = request.tokens[: min(blocks[-1].stop, fetch.stop)]  # A block may go on otherwise.
         if not blocks[0].is_snapshot:
             with contextlib.suppress(CacheFull):
-                instance.write_state(tokens, request.scope, blocks[0].start, states)
-        elif instance.match(tokens, request.scope) == len(tokens):
-            fits = instance.write_snapshot(tokens, request.scope, states[0])
-            self._visits[request].fetches_left *= fits  # Reading it again would not help.
+                runner.write_state(tokens, request.scope, blocks[0].start, states)
+        elif runner.match(tokens, request.scope) == len(tokens):
+            fits = runner.write_snapshot(tokens, request.scope, states[0])
+            if not fits:  # Reading it again would not help.
+                self._visits[request].fetches_left = 0
         self._hit_tokens += max(self._resumed(request) - before, 0)
 
 

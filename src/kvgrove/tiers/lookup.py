@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from kvgrove.runtime.instance import Instance
+from kvgrove.runtime.runner import Runner
 from kvgrove.tiers.blocks import BLOCK_TOKENS, Block, chain_of
 from kvgrove.tiers.client import Found
 
@@ -31,11 +31,11 @@ class Lookup:
         return max(self.found.tokens, self.sent)
 
 
-def chain_for(instance: Instance, tokens: Sequence[int], scope: Hashable) -> list[Block]:
+def chain_for(runner: Runner, tokens: Sequence[int], scope: Hashable) -> list[Block]:
     assert scope is None or isinstance(scope, str)
-    return chain_of(instance.fingerprint.digest, scope, tokens)
+    return chain_of(runner.fingerprint.digest, scope, tokens)
 
 
-def in_pieces(instance: Instance, blocks: Sequence[Block]) -> list[Sequence[Block]]:
-    size = max(1, _PIECE_BYTES // (BLOCK_TOKENS * instance.layout.bytes_per_token or 1))
+def in_pieces(runner: Runner, blocks: Sequence[Block]) -> list[Sequence[Block]]:
+    size = max(1, _PIECE_BYTES // (BLOCK_TOKENS * runner.layout.bytes_per_token or 1))
     return [blocks[first : first + size] for first in range(0, len(blocks), size)]

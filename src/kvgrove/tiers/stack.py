@@ -1,4 +1,4 @@
-"""Opens an instance's tiers, and asks them in order: the disk, then the shared store."""
+"""Opens a runner's tiers, and asks them in order: the disk, then the shared store."""
 
 import os
 import sys
@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvgrove.errors import InvalidRequest
-from kvgrove.runtime.instance import Instance, Stored, TierCounts, TierLink
+from kvgrove.runtime.loop import Loop
+from kvgrove.runtime.runner import Runner, Stored, TierCounts, TierLink
 from kvgrove.runtime.scheduler import Request
-from kvgrove.tiers.client import Store
+from kvgrove.tiers.client import TierClient
 from kvgrove.tiers.link import Link
 from kvgrove.tiers.valkey.address import Address
 
@@ -21,39 +22,40 @@ _DISK_TIMEOUT = 2.0
 class Places:
     """Where an engine and its variants keep state outside memory."""
 
+    model_name: str  # For people who list the disk tier.
     cache_dir: str | os.PathLike[str] | None
     disk: int
     address: Address | None
-    stores: dict[str, Store] = field(default_factory=dict)  # The first instance opens them.
+    clients: dict[str, TierClient] = field(default_factory=dict)  # The first runner opens them.
 
 
-def open_tiers(places: Places, instance: Instance) -> TierLink | None:
-    """Link an instance to its tiers. Touches no file and no socket before a request comes."""
-    if is_first := not places.stores:
-        places.stores = _open_stores(places, instance.name)
+def open_tiers(places: Places, runner: Runner, loop: Loop) -> TierLink | None:
+    """Link a runner to its tiers. Touches no file and no socket before a request comes."""
+    if is_first := not places.clients:
+        places.clients = _open_clients(places)
     links = {
-        name: Link(instance, store, places.disk if name == "disk" else sys.maxsize, is_first)
-        for name, store in places.stores.items()
+        name: Link(runner, loop, client, places.disk if name == "disk" else sys.maxsize, is_first)
+        for name, client in places.clients.items()
     }
     return _Stack(links) if links else None
 
 
-def _open_stores(places: Places, model_name: str) -> dict[str, Store]:
-    stores = {}
+def _open_clients(places: Places) -> dict[str, TierClient]:
+    clients = {}
     if places.cache_dir is not None:
         from kvgrove.tiers.disk.tier import DiskTier
 
         if Path(path := os.path.expanduser(places.cache_dir)).parts[:1] == ("~",):
             raise InvalidRequest("cache_dir begins with ~, but there is no home folder. Set HOME.")
         folder = Path(os.path.abspath(path))
-        tier = DiskTier(folder, places.disk, model_name)
-        stores["disk"] = Store(tier, f"the cache folder {folder}", _DISK_TIMEOUT)
+        tier = DiskTier(folder, places.disk, places.model_name)
+        clients["disk"] = TierClient(tier, f"the cache folder {folder}", _DISK_TIMEOUT)
     if (address := places.address) is not None:
         from kvgrove.tiers.valkey.tier import ValkeyTier
 
         description = f"the shared store at {address.place}"
-        stores["shared"] = Store(ValkeyTier(address), description, address.timeout)
-    return stores
+        clients["shared"] = TierClient(ValkeyTier(address), description, address.timeout)
+    return clients
 
 
 class _Stack:

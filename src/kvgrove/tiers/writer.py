@@ -1,12 +1,13 @@
-"""Spills: state goes from an instance's pages to a tier, now or once the tier has room."""
+"""Spills: state goes from a runner's pages to a tier, now or once the tier has room."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 
-from kvgrove.runtime.instance import Instance
+from kvgrove.runtime.loop import Loop
+from kvgrove.runtime.runner import Runner
 from kvgrove.tiers.blocks import BLOCK_TOKENS, Block
-from kvgrove.tiers.client import Store
+from kvgrove.tiers.client import TierClient
 from kvgrove.tiers.lookup import Lookup, chain_for, in_pieces
 
 _REMEMBERED_WRITES = 4096
@@ -23,11 +24,12 @@ class Writer:
     evicted before its turn is not written.
     """
 
-    def __init__(self, instance: Instance, store: Store, capacity: int) -> None:
-        self._instance = instance
-        self._store = store
+    def __init__(self, runner: Runner, loop: Loop, client: TierClient, capacity: int) -> None:
+        self._runner = runner
+        self._loop = loop
+        self._client = client
         self._capacity = capacity  # The tier's, in bytes.
-        self._most_tokens = capacity // (instance.layout.bytes_per_token or 1)
+        self._most_tokens = capacity // (runner.layout.bytes_per_token or 1)
         self._writes = 0
         self._last_put: tuple[Sequence[Block], Future[bool]] | None = None
         self._written: OrderedDict[bytes, int] = OrderedDict()  # The write that had each key.
@@ -35,8 +37,8 @@ class Writer:
         self._deferred_tokens = 0
 
     def look_up(self, tokens: Sequence[int], scope: Hashable) -> Lookup:
-        chain, layout = chain_for(self._instance, tokens, scope), self._instance.layout
-        lookup = Lookup(self._store.match(chain, layout.snapshot_bytes > 0), self._writes)
+        chain, layout = chain_for(self._runner, tokens, scope), self._runner.layout
+        lookup = Lookup(self._client.match(chain, layout.snapshot_bytes > 0), self._writes)
         lookup.answer.add_done_callback(self._go_on)
         return lookup
 
@@ -46,7 +48,7 @@ class Writer:
         """Write the first `stop` tokens of a running request, if the tier takes them now."""
         stop = min(stop, self._most_tokens)
         if self._can_write(lookup) and lookup.stored < stop:
-            self._put_blocks(tokens, scope, lookup, chain_for(self._instance, tokens[:stop], scope))
+            self._put_blocks(tokens, scope, lookup, chain_for(self._runner, tokens[:stop], scope))
 
     def spill(self, tokens: Sequence[int], scope: Hashable, lookup: Lookup | None) -> None:
         """Write all that is cached of `tokens`, now or later, and mark it as used."""
@@ -57,9 +59,9 @@ class Writer:
 
     def write_deferred(self) -> bool:
         """Make deferred writes in order, until one has to wait. True if the tier's I/O is why."""
-        while self._deferred and self._store.is_available and self._store.accepts_writes:
+        while self._deferred and self._client.is_available and self._client.accepts_writes:
             sequence, lookup = next(iter(self._deferred.items()))
-            if self._instance.match(*sequence):
+            if self._runner.match(*sequence):
                 if lookup is not None and not lookup.answer.done():
                     return True
                 if lookup is None or not self._can_write(lookup):
@@ -68,7 +70,7 @@ class Writer:
                 if not self._put_all(sequence, lookup):
                     break
             self._drop_oldest()
-        return bool(self._deferred and self._store.backlog_bytes)
+        return bool(self._deferred and self._client.backlog_bytes)
 
     def close(self) -> None:
         while self._deferred:
@@ -77,24 +79,22 @@ class Writer:
     def _can_write(self, lookup: Lookup) -> bool:
         """Whether the tier takes writes, and `lookup` still tells what it lacks."""
         answered = lookup.answer.done() and lookup.answer.result() is not None
-        return answered and lookup.asked_at > self._store.failed_at and self._store.accepts_writes
+        return answered and lookup.asked_at > self._client.failed_at and self._client.accepts_writes
 
     def _put_all(self, sequence: _Sequence, lookup: Lookup) -> bool:
         """Hand over blocks and snapshots. False if the tier did not take them all."""
         tokens, scope = sequence
-        stop = min(self._instance.match(tokens, scope), self._most_tokens)
-        if not (chain := chain_for(self._instance, tokens[:stop], scope)):
+        stop = min(self._runner.match(tokens, scope), self._most_tokens)
+        if not (chain := chain_for(self._runner, tokens[:stop], scope)):
             return True
         if not self._put_blocks(tokens, scope, lookup, chain):
             return False
-        if self._instance.layout.snapshot_bytes and not self._put_snapshots(
-            sequence, lookup, chain
-        ):
+        if self._runner.layout.snapshot_bytes and not self._put_snapshots(sequence, lookup, chain):
             return False
 
         def defer_if_failed(written: Future[bool]) -> None:
             if not written.result():
-                self._instance.loop.post(lambda: self._defer(sequence, None))
+                self._loop.post(lambda: self._defer(sequence, None))
 
         # The chain is marked last, so that snapshots are evicted before the blocks they need.
         last = self._last_put
@@ -105,10 +105,10 @@ class Writer:
     def _put_blocks(
         self, tokens: Sequence[int], scope: Hashable, lookup: Lookup, chain: list[Block]
     ) -> bool:
-        stored, read = lookup.stored, self._instance.read_state
+        stored, read = lookup.stored, self._runner.read_state
         new = [block for block in chain if block.stop > stored and self._is_new(block, lookup)]
-        for blocks in in_pieces(self._instance, new):
-            if not self._store.accepts_writes:
+        for blocks in in_pieces(self._runner, new):
+            if not self._client.accepts_writes:
                 lookup.sent = blocks[0].start
                 return False
             self._put(chain, [(b, read(tokens[: b.stop], scope, b.start)) for b in blocks])
@@ -117,18 +117,18 @@ class Writer:
 
     def _put_snapshots(self, sequence: _Sequence, lookup: Lookup, chain: list[Block]) -> bool:
         """Hand over those that the tree kept, the deepest first, as far as the tier has room."""
-        instance, layout = self._instance, self._instance.layout
+        runner, layout = self._runner, self._runner.layout
         tokens, scope = sequence[0][: chain[-1].stop], sequence[1]
         # Half of it, so that one sequence's snapshots cannot push all other state out.
         room = (self._capacity - len(tokens) * layout.bytes_per_token) // 2
         stored = {snapshot.key for snapshot in lookup.found.snapshots}
-        deepest = instance.snapshot_positions(tokens, scope)[::-1]
+        deepest = runner.snapshot_positions(tokens, scope)[::-1]
         for position in deepest[: room // layout.snapshot_bytes]:
             snapshot = chain[(position - 1) // BLOCK_TOKENS].snapshot(position)
             if snapshot.key not in stored and self._is_new(snapshot, lookup):
-                if not self._store.accepts_writes:
+                if not self._client.accepts_writes:
                     return False
-                state = instance.read_snapshot(tokens[:position], scope)
+                state = runner.read_snapshot(tokens[:position], scope)
                 self._put([snapshot], [(snapshot, state)])
         if stored:
             self._put(lookup.found.snapshots, [])
@@ -140,7 +140,7 @@ class Writer:
         self._written.update((block.key, self._writes) for block, _ in states)
         while len(self._written) > _REMEMBERED_WRITES:
             self._written.popitem(last=False)
-        written = self._store.put(chain, states)
+        written = self._client.put(chain, states)
         written.add_done_callback(self._go_on)
         self._last_put = chain, written
         return written
@@ -151,7 +151,7 @@ class Writer:
     def _go_on(self, _: object) -> None:
         """Called when the tier has answered, mostly on the I/O thread."""
         if self._deferred:
-            self._instance.loop.post(self.write_deferred)
+            self._loop.post(self.write_deferred)
 
     def _defer(self, sequence: _Sequence, lookup: Lookup | None) -> None:
         if sequence not in self._deferred:
