@@ -27,7 +27,7 @@ class Lease:
         self._root = tree.root(scope)
         self._held: Node = self._root
         self._growing: Node | None = None
-        self._copied_logprobs: dict[int, TokenLogprob] = {}
+        self._forked: Node | None = None  # The node whose page `copy` reads.
         tree.budget.hold(self._root)
 
     @property
@@ -80,9 +80,7 @@ class Lease:
         if self.pages_needed(end) * self.tree.page_bytes > self.tree.budget.available:
             return False
         if self._must_fork():
-            source = self.path.pop()
-            used = self.length % PAGE_SIZE
-            self._copied_logprobs = {at: kept for at, kept in source.logprobs.items() if at < used}
+            source = self._forked = self.path.pop()
             self._hold_end()
             # This may evict the source. Its page stays as it is until the step, and copies
             # happen in the order that they were asked for.
@@ -167,8 +165,9 @@ class Lease:
             parent.lengthen(node, tokens)
         else:
             node = self.tree.add(parent, tokens, self.pages[index])
-            node.logprobs = self._copied_logprobs
-        self._copied_logprobs = {}
+            if self._forked is not None:
+                node.inherit(self._forked, self.length % PAGE_SIZE)
+        self._forked = None
         self.path[index:] = [node]
         self._hold_end()
 
@@ -177,8 +176,7 @@ class Lease:
             self.tree.pages.give_back(self.pages.pop())
         if self._growing is not None:
             self._growing.growing = False
-        self._growing = self.copy = None
-        self._copied_logprobs = {}
+        self._growing = self._forked = self.copy = None
 
     def _must_fork(self) -> bool:
         used = self.length % PAGE_SIZE

@@ -70,12 +70,19 @@ class Node:
     def hits_at(self, slot: int) -> int:
         return sum(change for first, change in self.hits.items() if first <= slot)
 
+    def inherit(self, source: Node, shared: int) -> None:
+        """Take what is known of the `shared` tokens from the sibling whose page this one copied."""
+        self.logprobs = {slot: kept for slot, kept in source.logprobs.items() if slot < shared}
+        if self.parent is not None and self.parent.children.get(source.tokens) is not source:
+            self.inherit_hits(source, shared)
+
     def inherit_hits(self, sibling: Node, shared: int) -> None:
-        """Take over the hits of a sibling that goes, on the `shared` tokens that both hold."""
-        for slot, change in sibling.hits.items():
-            if slot < shared:
-                self.hits[slot] = self.hits.get(slot, 0) + change
-                self.hits[shared] = self.hits.get(shared, 0) - change
+        """Take over the hits of an evicted sibling, on the `shared` tokens that both hold."""
+        for slot in [slot for slot in sibling.hits if slot < shared]:
+            change = sibling.hits.pop(slot)
+            self.hits[slot] = self.hits.get(slot, 0) + change
+            self.hits[shared] = self.hits.get(shared, 0) - change
+            sibling.hits[shared] = sibling.hits.get(shared, 0) + change
 
     def closest(self, tokens: Tokens) -> tuple[Node | None, int]:
         """The child that shares the longest start with `tokens`, and that length."""

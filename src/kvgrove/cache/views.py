@@ -29,6 +29,7 @@ class Branch:
 
     tokens: Tokens
     hits: int
+    reused: int  # How many of its tokens, from the first on, have had a hit.
     pinned: bool
     in_use: bool
     bytes: int  # Of its own tokens. The pages that hold them may take more.
@@ -59,7 +60,7 @@ def branches(
     pin_ends: _PinEnds = {}
     for node, length in pins:
         pin_ends.setdefault(node, []).append((length - 1) % PAGE_SIZE + 1)
-    top = Branch((), 0, False, False, 0)
+    top = Branch((), 0, 0, False, False, 0)
     queue: list[tuple[tuple[bool, int, int, int], int, Branch, _Siblings]] = []
     order = count()
 
@@ -103,6 +104,12 @@ class _Siblings:
     def hits(self) -> int:
         return sum(node.hits_at(self.slot) for node in self.nodes)
 
+    def first_without_hits(self, end: int) -> int:
+        """The first slot from `slot` on that has had no hit, or else `end`."""
+        changes = {at for node in self.nodes for at in node.hits if self.slot < at < end}
+        slots = sorted({self.slot, *changes})
+        return next((at for at in slots if _Siblings(self.nodes, at).hits <= 0), end)
+
     def is_pinned(self, pin_ends: _PinEnds) -> bool:
         """Whether a pin covers the token at `slot`."""
         return any(
@@ -121,11 +128,14 @@ class _Siblings:
     def follow(self, page_bytes: int, pin_ends: _PinEnds) -> tuple[Branch, list["_Siblings"]]:
         """The run up to the next fork or the end of a pin, and the groups that come after it."""
         tokens: list[int] = []
+        reused = 0
         group, pinned = self, self.is_pinned(pin_ends)
         while True:
             nodes = group.nodes
             stops = (end for node in nodes for end in pin_ends.get(node, ()) if end > group.slot)
             end = min([shared_length(nodes[0].tokens, nodes[-1].tokens), *stops])
+            if reused == len(tokens):
+                reused += group.first_without_hits(end) - group.slot
             tokens += nodes[0].tokens[group.slot : end]
             forks = self.below(nodes[0]) if end == PAGE_SIZE else self.split(nodes, end)
             if len(forks) != 1 or forks[0].is_pinned(pin_ends) != pinned:
@@ -133,4 +143,4 @@ class _Siblings:
             group = forks[0]
         in_use = any(node.holds > node.pins for node in nodes)
         size = len(tokens) * page_bytes // PAGE_SIZE
-        return Branch(tuple(tokens), self.hits, pinned, in_use, size), forks
+        return Branch(tuple(tokens), self.hits, reused, pinned, in_use, size), forks

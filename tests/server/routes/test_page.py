@@ -210,9 +210,94 @@ def test_a_prompt_with_crlf_gets_the_number_of_its_request(new_server, visit):
     page.evaluate("text => navigator.clipboard.writeText(text)", prompt)
     page.press("#prompt", "ControlOrMeta+v")
     expect(page.locator("#verdict")).to_contain_text("12 of 13 tokens")
+    expect(page.locator("#line-ends")).to_have_value("as pasted")
+    page.keyboard.type("I")
+    expect(page.locator("#verdict")).to_contain_text("13 of 14 tokens")
+    page.select_option("#line-ends", "LF")
     page.fill("#prompt", "UV\nWX\nYZ")
-    expect(page.locator("#verdict")).to_contain_text("9 of 10 tokens")
-    expect(page.locator("#note")).to_have_text("That is with CRLF line ends. With LF, 2 of 8 are.")
+    expect(page.locator("#verdict")).to_contain_text("2 of 8 tokens")
+    expect(page.locator("#note")).to_have_text("With CRLF line ends, 9 of 10 would be.")
+
+
+def test_an_edit_keeps_the_line_ends_that_were_pasted(new_server, visit):
+    server = new_server()
+    prefill(server, "AB\nCD\nEF")
+    page = visit(server)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+
+    page.evaluate("text => navigator.clipboard.writeText(text)", "AB\r\nCD\r\nEF")
+    page.press("#prompt", "ControlOrMeta+v")
+    page.keyboard.type("G")
+
+    expect(page.locator("#line-ends")).to_have_value("CRLF")
+    expect(page.locator("#verdict")).to_contain_text("2 of 11 tokens")
+
+
+def test_the_box_follows_the_cache_when_the_tree_is_cut(new_server, visit):
+    server = new_server()
+    numbers = [f"{number:03}" for number in range(250)]
+    prefill(server, numbers)
+    prefill(server, numbers)
+    page = visit(server)
+    page.fill("#prompt", "ZZZZ")
+    expect(page.locator("#verdict")).to_contain_text("0 of 4 tokens")
+
+    server.engine.context("ZZZZ")
+
+    expect(page.locator("#verdict")).to_contain_text("3 of 4 tokens")
+    expect(page.locator("#cut")).to_be_visible()
+    assert "1 more branches" not in page.locator("#tree .more").all_text_contents()
+
+
+def test_a_shared_row_keeps_its_hits_when_the_cache_is_full(new_server, new_engine, visit):
+    server = new_server(new_engine(memory=8 * 32 * 512))
+
+    prefill(server, [f"SHARED {chr(0x30 + number)}" for number in range(60)])
+
+    expect(row(visit(server), "SHARED").locator(".hits")).to_have_text("59")
+
+
+def test_only_the_reused_start_of_a_branch_is_green(new_server, visit):
+    server = new_server()
+    prefill(server, "ABCDEFGH")
+    prefill(server, "AB")
+    page = visit(server)
+
+    expect(page.locator("#tree .text")).to_have_text(["AB", "CDEFGH"])
+    expect(page.locator("#tree .reused .text")).to_have_text(["AB"])
+
+
+def test_flags_spaces_and_chats_from_right_to_left_read_as_they_are(new_server, visit):
+    server = new_server()
+    for prompt in ("In 🇫🇷", "In 🇫🇮", "AB", "A X", "A Y", "שלום<|im_end|>\nעולם"):
+        server.engine.context(prompt)
+    page = visit(server)
+
+    expect(row(page, "שלום").locator("button")).to_have_css("direction", "ltr")
+    assert {"In ", "🇫🇷", "🇫🇮", "␣"} <= set(page.locator("#tree .text").all_text_contents())
+
+
+def test_the_box_tells_of_a_hybrids_replay(new_server, new_engine, family_folder, visit):
+    server, prompt = new_server(new_engine(family_folder("lfm2"))), "ABCDEFGHIJ" * 10
+    prefill(server, prompt)
+    page = visit(server)
+
+    page.fill("#prompt", prompt[:50] + "Z")
+
+    expect(page.locator("#verdict")).to_contain_text("0 of 51 tokens")
+    expect(page.locator("#why")).to_contain_text("50 tokens of the match are computed again")
+    expect(page.locator("#tree .text")).to_have_text(prompt)
+
+
+def test_the_box_works_without_a_chat_template(new_server, new_engine, tiny_model, visit):
+    server = new_server(new_engine(tiny_model(chat_template=None)))
+    prefill(server, "ABCD")
+    page = visit(server)
+
+    page.fill("#prompt", "ABCX")
+
+    expect(page.locator("#cached-text")).to_have_text("ABC")
+    expect(page.locator("#kind")).to_have_value("text")
 
 
 def test_the_page_says_when_the_server_is_suspended_or_gone_and_recovers(tiny_folder, visit):

@@ -3,8 +3,10 @@
 import hashlib
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
 
+import regex
 from fastapi import APIRouter
 from starlette.responses import Response
 
@@ -64,11 +66,15 @@ async def match(request: Prompted, call: CurrentCall) -> Response:
     def split_at_the_match() -> Json:
         explanation, found = frontend.explain_with(request.contexts(call)[0], ADVICE)
         tokenizer, tokens = call.service.tokenizer, found.tokens
+        new_text = _excerpt(tokenizer, tokens, found.cached, len(tokens))
+        cached_text, moved = _whole_characters(
+            _excerpt(tokenizer, tokens, 0, found.cached), [new_text]
+        )
         return explanation_fields(explanation) | {
             "stored_tokens": found.stored,
             "refused_for": found.refused_for,
-            "cached_text": _excerpt(tokenizer, tokens, 0, found.cached),
-            "new_text": _excerpt(tokenizer, tokens, found.cached, len(tokens)),
+            "cached_text": cached_text,
+            "new_text": moved + new_text,
         }
 
     return json_response(await call.run(split_at_the_match), headers=HEADERS)
@@ -87,19 +93,43 @@ def _cache_state(call: Call) -> Json:
 
 
 def _branch(tokenizer: Tokenizer, branch: Branch, before: "array[int]") -> Json:
+    if 0 < branch.reused < len(branch.tokens):
+        branch = _split(branch, branch.reused)
     path, start = before + array("I", branch.tokens), len(before)
+    children = [_branch(tokenizer, child, path) for child in branch.children]
+    text = _excerpt(tokenizer, path, start, len(path))
+    text, moved = _whole_characters(text, [child["text"] for child in children])
+    for child in children:
+        child["text"] = moved + child["text"]
     return {
         # It names where the branch begins, so it lasts while the branch grows, splits and shrinks.
         "id": hashlib.blake2b(path[: start + 1], digest_size=8).hexdigest(),
-        "text": _excerpt(tokenizer, path, start, len(path)),
+        "text": text,
         "tokens": len(branch.tokens),
         "bytes": branch.bytes,
         "hits": branch.hits,
         "pinned": bool(branch.pinned),
         "in_use": bool(branch.in_use),
         "omitted": branch.omitted,
-        "children": [_branch(tokenizer, child, path) for child in branch.children],
+        "children": children,
     }
+
+
+def _split(branch: Branch, count: int) -> Branch:
+    """The branch's first `count` tokens, with the rest as a child that has had no hit."""
+    size = branch.bytes * count // len(branch.tokens)
+    rest = replace(
+        branch, tokens=branch.tokens[count:], hits=0, reused=0, bytes=branch.bytes - size
+    )
+    return replace(branch, tokens=branch.tokens[:count], bytes=size, children=[rest], omitted=0)
+
+
+def _whole_characters(text: str, followers: Sequence[str]) -> tuple[str, str]:
+    """Cut off the end of `text` if a follower completes it, as the second half of a flag does."""
+    last = "".join(regex.findall(r"\X", text)[-1:])
+    if last.strip() and any(regex.match(r"\X", last + each[:1])[0] != last for each in followers):
+        return text.removesuffix(last), last
+    return text, ""
 
 
 def _excerpt(tokenizer: Tokenizer, tokens: Sequence[int], start: int, stop: int) -> str:

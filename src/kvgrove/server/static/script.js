@@ -13,13 +13,16 @@ const PROMPT_FIELDS = [
   "add_generation_prompt",
   "continue_final_message",
 ];
+const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]/;
 const TIERS = { disk: "the disk tier", shared: "the shared store" };
 
 const byId = (id) => document.getElementById(id);
 const count = (number) => number.toLocaleString("en");
 const percent = (part, whole) => `${whole ? (100 * part) / whole : 0}%`;
 
-let apiKey = ""; // Kept in memory only.
+// A server without keys prints a token in the page's address. A key is kept in memory only.
+const token = new URLSearchParams(location.search).get("token") ?? "";
+let apiKey = token;
 let tiers = ""; // In words.
 
 class Refused extends Error {
@@ -57,6 +60,9 @@ function setText(target, text) {
   node.replaceData(same, node.length, text.slice(same));
   return true;
 }
+
+// The turns of a chat go from left to right, whatever script they are written in.
+const directionOf = (text) => (/\n|<\S+>|\[\/?[A-Z_]+\]/.test(text) ? "ltr" : "auto");
 
 function size(bytes) {
   const units = ["B", "kB", "MB", "GB", "TB"];
@@ -98,7 +104,7 @@ function exampleRequest(isChat) {
   const [path, body] = isChat
     ? ["v1/chat/completions", { messages: [{ role: "user", content: "Name three trees." }] }]
     : ["v1/completions", { prompt: "Three kinds of tree are" }];
-  const key = apiKey ? ' -H "Authorization: Bearer YOUR_KEY"' : "";
+  const key = apiKey !== token ? ' -H "Authorization: Bearer YOUR_KEY"' : "";
   const json = JSON.stringify({ ...body, max_tokens: 32 });
   return `curl ${new URL(path, location.href)}${key} -d '${json}'`;
 }
@@ -153,8 +159,11 @@ function newRow({ more, rank }) {
 
 function drawText({ tr, text }) {
   const button = tr.querySelector("button");
-  const lineEnd = button.getAttribute("aria-expanded") === "true" ? "↵\n" : "↵";
-  setText(button, text.replaceAll("\r", "␍").replaceAll("\n", lineEnd));
+  const separator = RIGHT_TO_LEFT.test(text) ? "\u200e" : ""; // Or its lines would swap places.
+  const lineEnd = button.getAttribute("aria-expanded") === "true" ? "↵\n" : `↵${separator}`;
+  const visible = text.trim() ? text : text.replaceAll(" ", "␣").replaceAll("\t", "⇥");
+  button.dir = directionOf(text);
+  setText(button, visible.replaceAll("\r", "␍").replaceAll("\n", lineEnd));
 }
 
 // `make` turns each of `items` into a child. Nothing is touched while they stay the same.
@@ -167,7 +176,10 @@ function setChildren(target, items, make) {
 function drawRow(row, branch, longest) {
   const part = (selector) => row.tr.querySelector(selector);
   setChildren(part(".guides"), branch.guides, (kind) => element("i", kind));
-  if (branch.more) return setText(part(".more"), `${count(branch.more)} more branches`);
+  if (branch.more) {
+    const noun = branch.more === 1 ? "branch" : "branches";
+    return setText(part(".more"), `${count(branch.more)} more ${noun}`);
+  }
   row.text = branch.text;
   drawText(row);
   const tags = [
@@ -228,6 +240,7 @@ function drawTree({ branches, most_branches: most }) {
 // The box
 
 let pasted = ""; // As it was on the clipboard. The box itself turns every line end into LF.
+const LINE_ENDS = /\r\n?|\n/g;
 let latestQuestion = 0;
 let answeredQuestion = 0;
 let isAnswerStale = false;
@@ -240,15 +253,23 @@ function question(text) {
   return Object.fromEntries(PROMPT_FIELDS.map((name) => [name, parsed?.[name]])); // A whole request.
 }
 
+// The box's text with the chosen line ends. "As pasted" gives each the end of that pasted line.
+function promptWith(lineEnds) {
+  const ends = lineEnds === "as pasted" ? pasted.match(LINE_ENDS) : [];
+  const otherwise = lineEnds === "CRLF" ? "\r\n" : "\n";
+  return byId("prompt").value.replaceAll("\n", () => ends.shift() ?? otherwise);
+}
+
 async function findMatch() {
-  const text = byId("prompt").value;
-  if (pasted.replace(/\r\n?/g, "\n") === text) return ask("page/match", question(pasted));
+  const chosen = byId("line-ends").value;
+  const otherEnds = chosen === "CRLF" ? "LF" : "CRLF";
+  const [text, otherText] = [promptWith(chosen), promptWith(otherEnds)];
   const match = await ask("page/match", question(text));
-  if (!text.includes("\n") || byId("kind").value === "json" || match.reason === "hit") return match;
-  const other = await ask("page/match", question(text.replaceAll("\n", "\r\n"))).catch(() => match);
+  if (text === otherText || byId("kind").value === "json" || match.reason === "hit") return match;
+  const other = await ask("page/match", question(otherText)).catch(() => match);
   const computed = ({ prompt_tokens: all, cached_tokens: cached }) => all - cached;
   if (other.cached_tokens <= match.cached_tokens || computed(other) >= computed(match)) return match;
-  return { ...other, note: `That is with CRLF line ends. With LF, ${cachedShare(match)} are.` };
+  return { ...match, note: `With ${otherEnds} line ends, ${cachedShare(other)} would be.` };
 }
 
 const cachedShare = (match) => `${count(match.cached_tokens)} of ${count(match.prompt_tokens)}`;
@@ -288,6 +309,7 @@ function drawAnswer(answer) {
   setText(byId("why"), answer.message);
   const split = byId("split");
   split.hidden = byId("key-to-split").hidden = !answer.reason;
+  split.dir = directionOf(`${answer.cached_text}${answer.new_text}`);
   const changes = [
     setText(byId("cached-text"), answer.cached_text ?? ""),
     setText(byId("new-text"), answer.new_text ?? ""),
@@ -317,10 +339,13 @@ async function refresh() {
   const state = await ask("page/state").catch((error) => error);
   if (key !== apiKey) return;
   if (state.status === 401) {
-    showStatus("needs a key");
+    const needsToken = state.code === "invalid_token";
+    showStatus(needsToken ? "needs its token" : "needs a key");
+    setText(byId("token-error"), needsToken ? state.message : "");
     document.querySelector("main").hidden = true;
-    byId("sign-in").hidden = false;
-    setText(byId("key-error"), apiKey ? "The server does not know this key." : "");
+    byId("sign-in").hidden = needsToken;
+    byId("token-error").hidden = !needsToken;
+    setText(byId("key-error"), apiKey !== token ? "The server does not know this key." : "");
   } else if (state instanceof Error) {
     showStatus("no answer from the server", true);
     setText(byId("key-error"), "");
@@ -328,10 +353,11 @@ async function refresh() {
     drawAnswer(byId("prompt").value && describeFailure({}));
   } else {
     showStatus("live");
-    byId("sign-in").hidden = true;
+    byId("sign-in").hidden = byId("token-error").hidden = true;
     document.querySelector("main").hidden = false;
     drawFigures(state);
-    if (drawTree(state)) isAnswerStale = true;
+    // A tree that is cut may stay the same while the cache changes.
+    if (drawTree(state) || !byId("cut").hidden) isAnswerStale = true;
     if (isAnswerStale && answeredQuestion === latestQuestion) explain();
   }
 }
@@ -345,12 +371,18 @@ async function poll() {
 }
 
 let typing;
-byId("prompt").oninput = byId("kind").onchange = () => {
+byId("prompt").oninput = byId("kind").onchange = byId("line-ends").onchange = () => {
   clearTimeout(typing);
   typing = setTimeout(explain, TYPING_MILLISECONDS);
 };
 byId("prompt").onpaste = (event) => {
+  const { selectionStart, selectionEnd, value } = event.target;
+  if (selectionEnd - selectionStart < value.length && value.includes("\n")) return; // An edit.
   pasted = event.clipboardData.getData("text/plain");
+  const kinds = new Set(pasted.match(LINE_ENDS));
+  const isMixed = kinds.size > 1 || kinds.has("\r");
+  byId("as-pasted").hidden = !isMixed;
+  byId("line-ends").value = isMixed ? "as pasted" : kinds.has("\r\n") ? "CRLF" : "LF";
 };
 byId("sign-in").onsubmit = (event) => {
   event.preventDefault();
