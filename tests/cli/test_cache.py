@@ -10,6 +10,7 @@ import pytest
 from kvgrove.cli import main
 from kvgrove.system import cache_folder
 from kvgrove.tiers.disk.folder import BlockFolder
+from tests.support.commands import assert_refused, run_here
 from tests.support.stored import Shelf, block_files, bytes_in, files_in, flip, save_made_up
 
 OLD, NEW = list(range(70)), [*range(32), *range(500, 540)]
@@ -147,3 +148,20 @@ def test_prune_clears_leftovers_and_all_leaves_no_trace_of_a_prompt(run, folder)
 def test_a_bad_flag_removes_nothing(run, folder, flags):
     assert flags[0].split("=")[0] in run("prune", *flags, status=2)
     assert hits(folder) == (70, 72)
+
+
+def test_inspect_prints_a_files_text_or_its_messages(run, engine, tiny_folder, gpt2_folder):
+    engine.context("The story of a tree.").save("state")
+    run_here(
+        ["chat", "-m", tiny_folder, "--session", "chat", "--max-tokens", "2"],
+        stdin=b"Hello there\n",
+    )
+
+    text = run_here(["cache", "inspect", "state", "--text", "-m", tiny_folder])
+    chat = run_here(["cache", "inspect", "chat", "--text"])
+
+    assert text.out == "The story of a tree.\n"
+    assert chat.out.startswith("user: Hello there\n\nassistant: ")
+    assert_refused(run_here(["cache", "inspect", "state", "--text"]), "-m")
+    other = run_here(["cache", "inspect", "state", "--text", "-m", gpt2_folder])
+    assert_refused(other, "another tokenizer")

@@ -17,7 +17,7 @@ def test_each_option_gets_a_bar_as_long_as_its_probability(run, engine, monkeypa
         [str(option), f"{prob:.1%}"] for option, prob in scores.probs.items()
     ]
     for line, prob in zip(lines, scores.probs.values(), strict=True):
-        assert abs(line.count("█") - 40 * prob) < 1
+        assert abs(line.count("━") - 40 * prob) < 1
     assert [line.split()[0] for line in lines if line.endswith("best")] == [str(scores.best)]
     assert last == f"expected value: {scores.expected:.2f}"
     assert "prompt tokens reused" in result.err

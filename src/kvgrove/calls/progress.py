@@ -3,8 +3,8 @@
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -40,26 +40,39 @@ def each_with_bar(
 
 
 def _each_with_tokens(instance: Instance, works: Iterator[W]) -> Iterator[W]:
-    first, ended = next(works), threading.Event()
+    first = next(works)
 
     def tokens_done() -> int:
         return first.prompt_done + (len(first.reply) if isinstance(first, Generation) else 0)
 
-    def follow() -> None:
-        while not ended.wait(_REFRESH_SECONDS):
-            bar.update(tokens_done() - bar.n)
-
     most = first.prompt_length + (first.options.max_tokens if isinstance(first, Generation) else 0)
     with _bar(most, "token") as bar:
-        follower = threading.Thread(target=follow, name="kvgrove-progress", daemon=True)
-        follower.start()
         try:
-            yield from instance.each(chain([first], works))
+            with ticking(lambda: bar.update(tokens_done() - bar.n), _REFRESH_SECONDS):
+                yield from instance.each(chain([first], works))
             bar.total = tokens_done()  # A reply may stop before its limit.
         finally:
-            ended.set()
-            follower.join()
             bar.update(tokens_done() - bar.n)
+
+
+@contextmanager
+def ticking(tick: Callable[[], object], seconds: float, first: float = 0) -> Iterator[None]:
+    """Call `tick` from another thread every so many `seconds`, while the block runs."""
+    ended = threading.Event()
+
+    def run() -> None:
+        pause = first or seconds
+        while not ended.wait(pause):
+            tick()
+            pause = seconds
+
+    thread = threading.Thread(target=run, name="kvgrove-progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def _bar(total: int | None, unit: str, label: str = "") -> AbstractContextManager[Any]:

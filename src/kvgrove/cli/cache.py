@@ -13,11 +13,14 @@ from typing import Annotated, Any
 import typer
 
 from kvgrove import system
+from kvgrove.checkpoint import open_checkpoint
 from kvgrove.checks import byte_size
 from kvgrove.cli.options import JsonFlag
+from kvgrove.cli.status import print_table
 from kvgrove.errors import InvalidRequest, StateError
 from kvgrove.labels.cells import counted
-from kvgrove.state_file.file import open_state
+from kvgrove.state_file.file import open_state, read_notes
+from kvgrove.text.gguf import read_tokenizer
 from kvgrove.tiers.disk import upkeep
 from kvgrove.tiers.disk.folder import BlockFolder
 
@@ -49,11 +52,21 @@ def inspect(
     target: Target = None,
     cache_dir: CacheDir = None,
     limit: Annotated[int, typer.Option(min=1, max=10**9, help="Most prefixes to list.")] = 20,
+    text: Annotated[
+        bool, typer.Option("--text", help="Print a file's messages, or with -m its text.")
+    ] = False,
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", metavar="NAME", help="The model, for --text.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Describe a state file, or list a folder's most recently used prefixes."""
     path = _choose(target, cache_dir)
-    if not path.is_file():
+    if text or model:
+        if not text or not path.is_file() or as_json:
+            raise InvalidRequest("--text takes a state file, and no --json. -m goes with --text.")
+        typer.echo(_messages_of(path) if model is None else _text_of(path, model))
+    elif not path.is_file():
         _show_folder(path, "prefixes", upkeep.list_prefixes(path, limit), as_json)
     elif as_json:
         typer.echo(json.dumps(_describe_file(path)))
@@ -182,6 +195,25 @@ def _describe_file(path: Path) -> dict[str, Any]:
         }
 
 
+def _messages_of(path: Path) -> str:
+    notes = read_notes(path)
+    try:
+        messages = json.loads(notes["messages"])
+        return "\n\n".join(f"{message['role']}: {message['content']}" for message in messages)
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise InvalidRequest(f"{path} holds tokens, and no chat. Name its model with -m.") from None
+
+
+def _text_of(path: Path, model: str) -> str:
+    with open_checkpoint(model) as checkpoint:
+        tokenizer = read_tokenizer(checkpoint)
+    with open_state(path) as file:
+        tokens = file.read_tokens()
+        if file.fingerprint.model.get("tokenizer") != tokenizer.digest:
+            raise StateError(f"{path} was saved with another tokenizer than that of {model}.")
+    return tokenizer.decode(tokens)
+
+
 def _show_file(fields: dict[str, Any]) -> None:
     kinds = Counter(f"{spec['dtype']} {list(spec['shape'])}" for spec in fields["tensors"].values())
     state = ", ".join(f"{counted(n, 'tensor')} of {kind}" for kind, n in kinds.items())
@@ -195,7 +227,7 @@ def _show_file(fields: dict[str, Any]) -> None:
         ("  arithmetic", fields["arithmetic"]),
         *((f"  {part}", value) for part, value in fields["model"].items()),
     ]
-    _show_table(rows, "<<")
+    print_table(rows)
 
 
 def _show_folder(path: Path, kind: str, holdings: Sequence[upkeep.Holding], as_json: bool) -> None:
@@ -213,15 +245,8 @@ def _show_folder(path: Path, kind: str, holdings: Sequence[upkeep.Holding], as_j
         rows.append(
             (held.model, held.fingerprint[:12], f"{held.tokens:,}", _size(held.bytes), used)
         )
-    _show_table(rows, "<<>><")
+    print_table(rows, right={2, 3})
     typer.echo(f"{path}: {counted(usage.blocks, 'block')}, {_size(usage.bytes)}.")
-
-
-def _show_table(rows: Sequence[Sequence[str]], alignments: str) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = zip(row, alignments, widths, strict=True)
-        typer.echo("  ".join(f"{cell:{align}{width}}" for cell, align, width in cells).rstrip())
 
 
 def _size(size: int) -> str:

@@ -17,7 +17,7 @@ from kvgrove.cli.options import (
     whole_prompt,
 )
 from kvgrove.cli.replies import print_json
-from kvgrove.cli.status import bar, note, prefill_progress, reused
+from kvgrove.cli.status import note, prefill_progress, print_table, reused
 from kvgrove.errors import InvalidRequest
 from kvgrove.labels.templates.parse import parse_options
 
@@ -69,17 +69,19 @@ def _parse(text: str) -> tuple[str, ...] | range:
 
 
 def _print_bars(scores: Scores) -> None:
-    labels = {option: _label(option) for option in scores.probs}
-    width = max(map(len, labels.values()))
-    room = shutil.get_terminal_size().columns - width - len("  100.0%    best ")
-    for option, prob in scores.probs.items():
-        label = labels[option].ljust(width) if isinstance(option, str) else f"{option:>{width}}"
-        drawn = bar(prob, max(10, min(room, _WIDEST_BAR))).rstrip()
-        line = f"{label}  {prob:6.1%}  {drawn}"
-        if option == scores.best:
-            typer.secho(f"{line}  best", fg="green", bold=True)
-        else:
-            typer.echo(line.rstrip())
+    from rich.progress_bar import ProgressBar
+
+    bar_width = min(shutil.get_terminal_size().columns // 2, _WIDEST_BAR)
+    rows = [
+        (
+            _label(option),
+            f"{prob:.1%}",
+            ProgressBar(1, prob, bar_width, complete_style="green", finished_style="green"),
+            "best" if option == scores.best else "",
+        )
+        for option, prob in scores.probs.items()
+    ]
+    print_table(rows, right={1} if isinstance(scores.best, str) else {0, 1})
     if scores.expected is not None:
         typer.echo(f"expected value: {scores.expected:.2f}")
 

@@ -1,18 +1,24 @@
-"""What goes to stderr: a line of progress while work runs, then a line on the tokens reused."""
+"""What the commands show people: progress, notes and errors on stderr, and aligned tables."""
 
 import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from textwrap import fill
+from typing import Any
 
 import typer
+from tqdm import tqdm
+
+from kvgrove.calls.progress import ticking
 
 _TERMINAL_PAUSE = 0.25
 _LOG_FIRST_PAUSE, _LOG_PAUSE = 2.0, 10.0
-_EIGHTHS = " ▏▎▍▌▋▊▉"
+_BAR_FORMAT = "{bar:16} {desc} {remaining}"
+
+tqdm.set_lock(threading.RLock())  # Its own lock is a semaphore, which not every system allows.
 
 
 class Progress:
@@ -22,48 +28,48 @@ class Progress:
     """
 
     def __init__(self, describe: Callable[[], tuple[str, int, int]]) -> None:
-        self._describe = describe
-        self._erase: Callable[[], None] = lambda: None
-        self._lock, self._stopped = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._describe, self._pace, self._stack = describe, Pace(), ExitStack()
+        self._bar: Any = None
 
     def __enter__(self) -> "Progress":
-        self._thread.start()
+        pauses = (_TERMINAL_PAUSE,) if sys.stderr.isatty() else (_LOG_PAUSE, _LOG_FIRST_PAUSE)
+        self._stack.callback(self._erase)
+        self._stack.enter_context(ticking(self._draw, *pauses))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stopped.set()
-        self._thread.join()
-        self._erase()
+        self._stack.close()
 
-    @contextmanager
-    def hidden(self) -> Iterator[None]:
-        """Take the bar away while the block prints to stdout."""
-        with self._lock:
+    @staticmethod
+    def hidden() -> AbstractContextManager[object]:
+        """Take any bar away while the block prints."""
+        hiding: AbstractContextManager[object] = tqdm.external_write_mode(sys.stderr)
+        return hiding
+
+    def _draw(self) -> None:
+        text, done, total = self._describe()
+        if done >= total:
             self._erase()
-            yield
+        elif not sys.stderr.isatty():
+            seconds = self._pace.seconds()
+            show(tqdm.format_meter(done, total, seconds, None, text, True, bar_format=_BAR_FORMAT))
+        elif self._bar is None:
+            self._bar = tqdm(
+                desc=text,
+                total=total,
+                initial=done,
+                leave=False,
+                bar_format=_BAR_FORMAT,
+                dynamic_ncols=True,
+            )
+        else:
+            self._bar.n, self._bar.total = done, total
+            self._bar.set_description_str(text)
 
-    def _run(self) -> None:
-        if self._stopped.wait(_TERMINAL_PAUSE if sys.stderr.isatty() else _LOG_FIRST_PAUSE):
-            return
-        from rich import console, progress  # Only now, since it would slow every short command.
-
-        screen = console.Console(stderr=True)
-        columns = progress.BarColumn(16), "{task.description}", progress.TimeRemainingColumn()
-        bar = progress.Progress(
-            *columns, console=screen, auto_refresh=False, transient=True, redirect_stdout=False
-        )
-        task = bar.add_task("")
-        while not self._stopped.is_set():
-            with self._lock:
-                text, done, total = self._describe()
-                bar.update(task, description=text, completed=done, total=total, refresh=True)
-                if done < total and screen.is_interactive:
-                    bar.start()
-                    self._erase = bar.stop
-                elif done < total:
-                    screen.print(bar)
-            self._stopped.wait(_TERMINAL_PAUSE if screen.is_interactive else _LOG_PAUSE)
+    def _erase(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
 
 
 class Pace:
@@ -93,12 +99,21 @@ def prefill_progress(position: Callable[[], tuple[int, int]]) -> Progress:
     return Progress(describe)
 
 
-def bar(share: float, width: int) -> str:
-    """Draw `share` of `width` characters, to an eighth of one."""
-    if not (sys.stdout.encoding or "").lower().startswith("utf"):
-        return ("#" * round(share * width)).ljust(width)
-    whole, eighths = divmod(round(share * width * 8), 8)
-    return ("█" * whole + _EIGHTHS[eighths]).ljust(width)[:width]
+def print_table(rows: Iterable[Sequence[Any]], right: Container[int] = ()) -> None:
+    """Print aligned columns to stdout. Those numbered in `right` are aligned to the right."""
+    from rich import console, table  # Only now, since it would slow every short command.
+
+    grid = table.Table.grid(padding=(0, 2))
+    for row in rows:
+        grid.add_row(*row)
+    for index, column in enumerate(grid.columns):
+        column.justify, column.overflow = "right" if index in right else "left", "fold"
+    width = None if sys.stdout.isatty() else 10_000  # In a file, no line is folded.
+    screen = console.Console(markup=False, emoji=False, highlight=False, width=width)
+    with screen.capture() as captured:
+        screen.print(grid)
+    for line in captured.get().splitlines():
+        typer.echo(line.rstrip())
 
 
 def duration(seconds: float) -> str:
@@ -114,12 +129,13 @@ def reused(cached_tokens: int, prompt_tokens: int) -> str:
 
 def note(text: str) -> None:
     """Print a line about the work, set apart from its results."""
-    typer.secho(text, sys.stderr, dim=True)  # The stream of the moment, which a bar may stand for.
+    show(typer.style(text, dim=True))
 
 
 def show(text: str) -> None:
     """Print text for a person to read, set apart from the results."""
-    typer.echo(text, sys.stderr)
+    with Progress.hidden():
+        typer.echo(text, sys.stderr)
 
 
 def report(kind: str, message: object) -> None:
@@ -129,4 +145,4 @@ def report(kind: str, message: object) -> None:
         width = shutil.get_terminal_size().columns
         lines = [fill(x, width, break_long_words=False, break_on_hyphens=False) for x in lines]
     label = typer.style(f"{kind}:", fg="red" if kind == "error" else "yellow", bold=True)
-    typer.echo(label + "\n".join(lines).removeprefix(f"{kind}:"), sys.stderr)
+    show(label + "\n".join(lines).removeprefix(f"{kind}:"))
