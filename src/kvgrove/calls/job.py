@@ -264,8 +264,8 @@ class _EventReader:
     """Adds to each of a job's events the parts that its text completes."""
 
     def __init__(self, job: Job) -> None:
-        chat, self._work = job._prompt._prompt.chat, job._work
-        self._reader = None if chat is None else new_reader(chat.turn)
+        self._chat, self._work = job._prompt._prompt.chat, job._work
+        self._reader = None if self._chat is None else new_reader(self._chat.turn)
 
     def read(self, event: Event) -> Event:
         if self._reader is None:
@@ -274,9 +274,10 @@ class _EventReader:
 
     def finish(self) -> list[Event]:
         """An event for the parts that only the reply's end makes certain, if there are any."""
-        if self._reader is None:
+        if self._chat is None or self._reader is None:
             return []
-        parts = list(map(as_part, self._reader.finish(cut=self._work.finish_reason != "stop")))
+        cut, ending = self._work.finish_reason != "stop", self._chat.ending(self._work.stopped_by)
+        parts = list(map(as_part, self._reader.finish(cut=cut, ending=ending)))
         return [Event("", [], [], [], parts)] if parts else []
 
 

@@ -56,7 +56,8 @@ class Reply:
         """
         if self._chat is None:
             return as_message([Text("content", self.text)])
-        return as_message(read_reply(self._chat.turn, self.text, cut=self.finish_reason != "stop"))
+        cut, ending = self.finish_reason != "stop", self._chat.ending(self.stopped_by)
+        return as_message(read_reply(self._chat.turn, self.text, cut=cut, ending=ending))
 
     @cached_property
     def parsed(self) -> Any:
@@ -77,6 +78,13 @@ class Reply:
         """A pickle keeps the message, since reading one needs the model's tokenizer."""
         state = self.__dict__ | ({} if self._chat is None else {"message": self.message})
         return state | {"_chat": None}
+
+
+def thinking_tokens(reply: Reply) -> int:
+    """How many of a reply's tokens are thinking, with the tags around it."""
+    if reply._chat is None or "reasoning_content" not in reply.message:
+        return 0
+    return reply._chat.thinking_tokens(reply.tokens)
 
 
 class _LazyContext:

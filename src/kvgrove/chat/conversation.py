@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Literal
 
 from kvgrove.cache.tree import shared_length
@@ -69,6 +70,18 @@ class Conversation:
             calls_beside_schema=bool(forms) and choice is not None,
             response_template=declared,
         )
+
+    def ending(self, stopped_by: str | int | None) -> str:
+        """The text of the token that ended a reply. Empty if something else did."""
+        return self._tokenizer.show([stopped_by]) if isinstance(stopped_by, int) else ""
+
+    def thinking_tokens(self, tokens: Sequence[int]) -> int:
+        """How many tokens of a reply that thinks come before the end of its thinking."""
+        pieces = list(map(self._tokenizer.token_bytes, tokens))
+        thought, closing, _ = b"".join(pieces).partition(
+            self.turn.thinking.closing.strip().encode()
+        )
+        return sum(end <= len(thought + closing) for end in accumulate(map(len, pieces)))
 
     def why_rewritten(
         self, tokens: Sequence[int], matched: int, runs: Sequence[Sequence[int]]

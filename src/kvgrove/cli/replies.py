@@ -4,12 +4,14 @@ import json
 import sys
 from collections.abc import Mapping
 from itertools import chain, islice
-from typing import Any
+from typing import Any, get_args
 
 import typer
 
 from kvgrove import Context, Engine, Reply, frontend
+from kvgrove.chat.keywords import Effort, template_keywords
 from kvgrove.chat.replies.parts import Part
+from kvgrove.checks import choice
 from kvgrove.cli.options import escaped_flag, flag, flag_group, json_flag
 from kvgrove.cli.status import Pace, note, prefill_progress, reused
 from kvgrove.errors import ContextOverflow
@@ -48,6 +50,24 @@ sampling_flags = flag_group(
         flag("json_schema", str, "JSON", "The reply must be JSON of this schema."),
     ],
     _keywords,
+)
+
+
+def _template_keywords(given: dict[str, Any]) -> dict[str, Any]:
+    if (effort := given.get("reasoning_effort")) is not None:
+        choice("--reasoning-effort", effort, get_args(Effort))
+    keywords = json_flag("--template-kwargs", given.get("template_kwargs", "{}"))
+    return template_keywords(effort, keywords)
+
+
+# Gives a command's parameter `template` the keywords for the chat template.
+template_flags = flag_group(
+    "template",
+    [
+        flag("reasoning_effort", str, "LEVEL", "low, medium or high; none turns thinking off."),
+        flag("template_kwargs", str, "JSON", "Keywords for the chat template."),
+    ],
+    _template_keywords,
 )
 
 

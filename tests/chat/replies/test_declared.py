@@ -76,3 +76,44 @@ def test_the_message_is_the_one_that_transformers_reads(name, text, opened):
     expected = parse_response(text, DECLARED[name], prefix=prompt, tools=[tool()])
 
     assert read(name, text, prompt) == expected
+
+
+NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+QUOTED = {"name": "json", "args": {"string_delims": [["'", "'"]], "allow_non_json": True}}
+TAGGED_CONTENT = {"thinking": {"open": "<a>", "close": "</a>"}, "content": {"open": "<b>"}}
+CLOSED_BY_END = {"open_pattern": r"@(?P<name>\w+)", "close": ";<|im_end|>", "content": "json"}
+KEYWORDS = {
+    "open_pattern": r"(?P<name>weather)\(",
+    "close": ")",
+    "content": "xml-inline",
+    "content_args": {"tag_pattern": r"(?P<key>\w+)=(?P<value>[^,]*)", "value_parser": QUOTED},
+}
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "content", "arguments"),
+    [
+        (TAGGED_CONTENT, "<a>Hm.</a><gap><b>Yes.", "Yes.", []),
+        (TAGGED_CONTENT, "Yes.", "Yes.", []),
+        ({"tool_calls": CLOSED_BY_END | {"transform": NAMED}}, "@weather{};", None, [{}]),
+        ({"tool_calls": CLOSED_BY_END | {"transform": NAMED}}, "@weather{", "@weather{", []),
+        (
+            {"tool_calls": KEYWORDS | {"transform": NAMED}},
+            "weather(city='Oslo',days=2)",
+            None,
+            [OSLO],
+        ),
+    ],
+)
+def test_framing_the_end_token_and_quotes_stay_out_of_the_message(
+    chat_engine, model_says, fields, text, content, arguments
+):
+    engine = chat_engine("no tools", response_template={"fields": fields})
+    model_says(text)
+
+    job = engine.stream(engine.chat(ASK, tools=[tool()]))
+
+    message, parts = job.result().message, list(job.parts())
+    assert message.get("content") == content
+    assert [call["function"]["arguments"] for call in message.get("tool_calls", [])] == arguments
+    assert [part.call for part in parts if part.call] == message.get("tool_calls", [])

@@ -1,5 +1,6 @@
 """Reading replies: each format, what stays content, and any cutting of the stream."""
 
+import sys
 from dataclasses import replace
 
 import pytest
@@ -30,6 +31,10 @@ OWN = [
 ]
 OBJECT = '{"name": "f", "arguments": {"n": 1}}'
 CALL = f"<tool_call>\n{OBJECT}\n</tool_call>"
+FUNCTION = "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>"
+UNCLOSED = "<tool_call>\n<function=f>\n<parameter=text>\n"
+HARMONY = next(turn for turn in TURNS if turn.thinking is CHANNELS)
+NEXT = CHANNELS.closing
 ONE = [("f", {"n": 1})]
 
 
@@ -55,7 +60,35 @@ def name_of(turn):
     [
         (TAGGED, f"<think>\nOr {CALL}?\n</think>\n\n{CALL}", (f"Or {CALL}?", None, ONE)),
         (OWN[0], f"<think>\nOr {CALL}?\n</think>\n\n{CALL}", (f"Or {CALL}?", None, ONE)),
-        (OPEN, f"Or {CALL}", (f"Or {CALL}", None, [])),
+        (OPEN, f"So:\n{CALL}\n{CALL}\n", ("So:", None, ONE * 2)),
+        (OPEN, f"Or {CALL} no. {CALL}", (f"Or {CALL} no.", None, ONE)),
+        (OPEN, f"Or {CALL}?", (f"Or {CALL}?", None, [])),
+        (OPEN, f"Or {CALL}\n</think>No.", (f"Or {CALL}", "No.", [])),
+        (OPEN, f"Or <tool_call>{OBJECT}", (f"Or <tool_call>{OBJECT}", None, [])),
+        (XML, f"<think>{UNCLOSED}</think>{FUNCTION}", (UNCLOSED.strip(), None, ONE)),
+        (XML, f"I look.\n{FUNCTION.removeprefix('<tool_call>')}", (None, "I look.", ONE)),
+        (TAGGED, f"I look.\n{OBJECT}\n</tool_call>", (None, "I look.", ONE)),
+        (TAGGED, f"Like {OBJECT}", (None, f"Like {OBJECT}", [])),
+        (XML, "Write <function=f></function>.", (None, "Write <function=f></function>.", [])),
+        (
+            XML,
+            f"{UNCLOSED}Use <parameter=x>.\n</parameter></function></tool_call>",
+            (None, None, [("f", {"text": "Use <parameter=x>."})]),
+        ),
+        (HARMONY, "<|channel|>final json<|message|>{}", (None, "{}", [])),
+        (HARMONY, "<|channel|>final <|constrain|>JSON<|message|>{}<|end|>", (None, "{}", [])),
+        (
+            HARMONY,
+            f"<|channel|>commentary<|message|>a{NEXT}<|channel|>analysis code<|message|>b{NEXT}"
+            "<|channel|>final<|message|>c",
+            ("b", "a\n\nc", []),
+        ),
+        (
+            HARMONY,
+            f"<|channel|>commentary<|message|>a{NEXT}<|channel|>analysis<|message|>b{NEXT}"
+            ' to=functions.f<|channel|>commentary json<|message|>{"n": 1}',
+            ("b", "a", ONE),
+        ),
         (OPEN, " a\n</think>\n\nb </think>\n", ("a", "b </think>\n", [])),
         (TAGGED, "Use <think>a</think>", (None, "Use <think>a</think>", [])),
         (TAGGED, f"One:\n{CALL}\nTwo:\n{CALL}\n", (None, "One:\nTwo:", ONE * 2)),
@@ -74,7 +107,7 @@ def name_of(turn):
             (None, None, [("f", {"text": " 12\n", "n": None})]),
         ),
         (
-            next(turn for turn in TURNS if turn.thinking is CHANNELS),
+            HARMONY,
             "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>commentary"
             "<|message|>b<|end|><|start|>assistant<|channel|>commentary to=functions.f "
             '<|constrain|>json<|message|>{"n":1}<|call|>',
@@ -100,6 +133,9 @@ def test_what_models_write(turn, text, expected):
         '{"name": "f", "parameters": {"n": NaN}}',
         '{"name": "f", "parameters": {"n": 1e999}}',
         '{"answer": 1}',
+        f"{UNCLOSED}a\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>",
+        f"{UNCLOSED}a<parameter=n>1</parameter></function></tool_call>",
+        f"{UNCLOSED}a\n</function>\n</tool_call>",
         '<tool_call>{"a": ' + "[" * 5000,
     ],
     ids=lambda text: text[:30],
@@ -107,6 +143,52 @@ def test_what_models_write(turn, text, expected):
 def test_what_is_no_valid_call_stays_content(text):
     for turn in TURNS + OWN:
         assert read(turn, text) == {"role": "assistant", "content": text}
+
+
+def test_a_call_inside_the_argument_of_a_broken_one_is_no_call():
+    text = f"{UNCLOSED}For example:\n{FUNCTION}\nThat is all."
+
+    assert read(XML, text) == read(XML, *text) == {"role": "assistant", "content": text}
+
+
+TEXT = {"type": "string"}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "written", "expected"),
+    [
+        ({"oneOf": [{"properties": {"b": TEXT}}, {"properties": {"a": TEXT}}]}, "12", "12"),
+        ({"$ref": "#/$defs/x", "$defs": {"x": {"allOf": [{"properties": {"a": TEXT}}]}}}, "1", "1"),
+        ({"properties": {"a": {"anyOf": [{"const": str(n)} for n in range(50)]}}}, "42", "42"),
+        ({"properties": {"a": {"allOf": [TEXT, {"description": "A code."}]}}}, "42", "42"),
+        ({"properties": {"a": {"anyOf": [TEXT, {"$ref": "#/properties/a"}] * 9}}}, "4", "4"),
+        ({"additionalProperties": TEXT}, "true", "true"),
+        ({"properties": {"a": {"type": ["string", "number"]}}}, "3.10", "3.10"),
+        ({"properties": {"a": {"type": ["string", "number"]}}}, "3.5", 3.5),
+        ({"properties": {"a": {"type": "number"}}}, "3.10", 3.1),
+    ],
+)
+def test_the_schema_gives_the_type_of_a_value_without_quotes(parameters, written, expected):
+    turn = replace(XML, tools=read_tools([tool("f", parameters)], None))
+
+    message = read(turn, FUNCTION.replace("n>\n1", f"a>\n{written}"))
+
+    assert summary(message) == (None, None, [("f", {"a": expected})])
+
+
+@pytest.mark.parametrize("piece", [" ", UNCLOSED, '<tool_call>{"a":["', f"{CALL}\n", "<think>"])
+@pytest.mark.parametrize("turn", [TAGGED, XML, OPEN], ids=["tagged", "xml", "thinking"])
+def test_a_reply_that_loops_is_read_in_linear_work(turn, piece):
+    def steps(count):
+        events = []
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            read(turn, piece * count + "x")
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert steps(200) < 5 * steps(50)
 
 
 @pytest.mark.parametrize("turn", TURNS + OWN, ids=name_of)

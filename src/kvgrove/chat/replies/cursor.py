@@ -11,7 +11,7 @@ from typing import TypeVar
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 
-_SPACE = re.compile(r"\s*")
+SPACE = re.compile(r"\s*")
 
 
 class Malformed(Exception):
@@ -85,13 +85,14 @@ class Cursor:
         return found[0]
 
     def space(self) -> Reading[str]:
-        return self.run(_SPACE)
+        return self.run(SPACE)
 
     def until(self, literal: str) -> Reading[str]:
         """Take the text up to the next `literal`, and step over that."""
         start = searched = self.position
         while (found := self.text.find(literal, searched)) < 0:
             if self.ended:
+                self.position = len(self.text)
                 raise Malformed
             searched = max(start, len(self.text) - len(literal) + 1)
             yield

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ import regex
 from kvgrove.chat.replies.calls import Call, call_of, read_block
 from kvgrove.chat.replies.cursor import Cursor, Malformed, read_whole
 from kvgrove.chat.replies.formats import JSON, OBJECT, PYTHON_LIST, CallFormat, Notation, Thinking
-from kvgrove.chat.replies.parts import Parts
+from kvgrove.chat.replies.parts import PartCollector
 from kvgrove.chat.replies.tools import Tool
 from kvgrove.chat.replies.turn import Part, Turn
 from kvgrove.chat.replies.values import parse_value, typed
@@ -21,6 +22,7 @@ Spec = Mapping[str, Any]
 
 _THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TIMEOUT = 5  # In seconds, for one search: the patterns are a stranger's.
+_MOST_BROKEN_CALLS = 32  # Each may have much of the reply read again. After these, none is read.
 
 
 class _Untyped(str):
@@ -41,7 +43,7 @@ class DeclaredReader:
     """Reads a reply field by field. What is no valid call, or no field we know, stays content."""
 
     def __init__(self, turn: Turn, template: Spec) -> None:
-        self._turn, self._parts = turn, Parts(turn)
+        self._turn, self._parts = turn, PartCollector(turn)
         fields = _fields(template)
         self._fields = [f for f in fields if f.opening and (turn.tools or f.name != "tool_calls")]
         self._ends = [f for f in fields if f.opening is None and f.closing is not None]
@@ -53,7 +55,13 @@ class DeclaredReader:
         anchors = list(anchor.finditer(turn.prompt, timeout=_TIMEOUT)) if anchor else []
         self._text = str(turn.prompt[anchors[-1].end() :]) if anchors else ""
         self._start = len(self._text)
+        self._stop = sys.maxsize  # Where the token that ended the reply begins.
         self._drops_space = turn.drops_space
+        # If content has an opening tag, text outside all fields is framing. It is held back,
+        # since it is the content after all if the model opens no field.
+        is_tagged = any(f.name == "content" and f.opening for f in fields)
+        self._outside: list[str] | None = [] if is_tagged else None
+        self._broken_calls = 0
 
     def push(self, text: str) -> list[Part]:
         if self._drops_space and text:
@@ -63,9 +71,11 @@ class DeclaredReader:
             pass
         return self._parts.take()
 
-    def finish(self, *, cut: bool) -> list[Part]:
-        self._ended, self._cut = True, cut
-        parts = self.push("")
+    def finish(self, *, cut: bool, ending: str = "") -> list[Part]:
+        self._ended, self._cut, self._stop = True, cut, len(self._text)
+        parts = self.push(ending)  # It may close a field.
+        if self._outside and self._opened is None:
+            self._parts.add_content("".join(self._outside))
         self._parts.end()
         return parts + self._parts.take()
 
@@ -79,13 +89,15 @@ class DeclaredReader:
         found, match, safe = self._search(watched)
         if field is not None and field.name == "tool_calls":
             return self._close_calls(field, match, safe)
-        self._hand_on(safe, is_thinking=field is not None and field.name in _THINKING_KEYS)
+        self._hand_on(safe)
         if found is None:
             return False
         self._position = match.end()
-        self._field, self._opened = (found if field is None and found.opening else None), match
-        if self._field is not None and self._field.name in _THINKING_KEYS:
-            self._parts.begin_thinking()
+        self._field = found if field is None and found.opening else None
+        if self._field is not None:
+            self._opened = match
+            if self._field.name in _THINKING_KEYS:
+                self._parts.begin_thinking()
         return True
 
     def _search(self, watched: list[tuple[_Field, Any]]) -> tuple[_Field | None, Any, int]:
@@ -113,20 +125,29 @@ class DeclaredReader:
         captures = self._opened.groupdict() | (match.groupdict() if match else {})
         if match is not None or not self._cut:
             with contextlib.suppress(Malformed):
-                body = self._text[self._opened.end() : safe]
+                body = self._text[self._opened.end() : min(safe, self._stop)]
                 calls = _calls(field.spec, body, captures, self._turn.tools)
                 if self._position > self._start:
                     self._parts.add_calls(calls, self._text[self._opened.start() : self._position])
                 self._field = None
                 return True
-        if match is None:  # No closing tag made a call of it.
-            self._field, self._position = None, self._opened.start()
-            self._hand_on(self._opened.end(), is_thinking=False)
+        self._broken_calls += 1
+        if self._broken_calls == _MOST_BROKEN_CALLS:
+            self._fields.remove(field)
+        if match is None or field not in self._fields:  # No closing tag made a call of it.
+            self._field, self._position, self._outside = None, self._opened.start(), None
+            self._hand_on(self._opened.end())
         return True  # Else that closing tag may have been inside an argument.
 
-    def _hand_on(self, end: int, *, is_thinking: bool) -> None:
-        add = self._parts.add_thinking if is_thinking else self._parts.add_content
-        add(self._text[max(self._position, self._start) : end])
+    def _hand_on(self, end: int) -> None:
+        """Give the text up to `end` to the field that is open, or else to the content."""
+        text = self._text[max(self._position, self._start) : min(end, self._stop)]
+        if self._field is None and self._outside is not None:
+            self._outside.append(text)
+        elif self._field is not None and self._field.name in _THINKING_KEYS:
+            self._parts.add_thinking(text)
+        else:
+            self._parts.add_content(text)
         self._position = end
 
 
@@ -216,9 +237,15 @@ def _parse(text: str, kind: str, options: Spec, tools: Mapping[str, Tool]) -> An
     """The value of a field's text, by one of the content parsers that transformers defines."""
 
     def inner(text: str, parser: Spec | None) -> Any:
-        if parser is None or (parser.get("args", {}).get("allow_non_json")):
-            return _Untyped(text if parser is None else text.strip())
-        return _parse(text, parser.get("name", "text"), parser.get("args", {}), tools)
+        if parser is None:
+            return _Untyped(text)
+        kind, options = parser.get("name", "text"), parser.get("args", {})
+        if not options.get("allow_non_json"):
+            return _parse(text, kind, options, tools)
+        with contextlib.suppress(Malformed):  # Quotes belong to a value unless the model has some.
+            if options.get("string_delims"):
+                return _parse(text, kind, options, tools)
+        return _Untyped(text.strip())
 
     if kind == "text":
         return _Untyped(text.strip() if options.get("strip", True) else text)
@@ -241,12 +268,22 @@ def _parse(text: str, kind: str, options: Spec, tools: Mapping[str, Tool]) -> An
         raise Malformed
     values: dict[str, list[Any]] = {}
     by = options.get("value_parser_by")
-    for tag in regex.finditer(options["tag_pattern"], text, regex.DOTALL, timeout=_TIMEOUT):
+    for tag in _argument_tags(regex.compile(options["tag_pattern"], regex.DOTALL), text):
         parser = options.get("value_parser")
         parser = by["parsers"].get(tag[by["group"]], parser) if by else parser
         values.setdefault(tag["key"], []).append(inner(tag["value"], parser))
     merges = options.get("merge_duplicates")
     return {key: found if merges and found[1:] else found[-1] for key, found in values.items()}
+
+
+def _argument_tags(pattern: Any, text: str) -> list[Any]:
+    """The matches of an argument's pattern. Raises `Malformed` if the model left a tag open."""
+    tags = list(pattern.finditer(text, timeout=_TIMEOUT))
+    inner = [pattern.search(text, tag.start("value"), tag.end(), timeout=_TIMEOUT) for tag in tags]
+    rest = pattern.search(text, tags[-1].end() if tags else 0, partial=True, timeout=_TIMEOUT)
+    if any(match and match[0].startswith("<") for match in [*inner, rest]):
+        raise Malformed
+    return tags
 
 
 def _filled(shape: Any, scope: Spec) -> Any:

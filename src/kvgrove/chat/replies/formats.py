@@ -71,6 +71,11 @@ class CallFormat:
         return self.opening.strip().removesuffix("[").rstrip()
 
     @property
+    def may_lack_tag(self) -> bool:
+        """Whether a call shows by its own start and its closing tag, if the model omits `tag`."""
+        return bool(self.closing.strip()) and self.separator is None and self.call[0] != "$"
+
+    @property
     def pieces(self) -> list[str]:
         """`call`, cut into its fields and the text between them."""
         return [piece for piece in re.split(r"(\$[a-z]+)", self.call) if piece]
@@ -84,6 +89,8 @@ class Thinking:
     closing: str
     answer: str = ""  # What opens the content, for a model that marks it.
     framing: tuple[str, ...] = ()  # Text between the parts of a reply that belongs to none.
+    anywhere: bool = False  # Whether the model may think again after some content.
+    remark: tuple[str, str] = ("", "")  # What stands around content that a call follows.
 
 
 THINK = Thinking("<think>\n", "\n</think>\n\n")
@@ -99,10 +106,15 @@ THINKING = (
             "<|end|><|start|>assistant",
             "<|call|><|start|>assistant",
             "<|call|>",
+            "<|end|>",
             "<|return|>",
         ),
+        anywhere=True,
+        remark=("<|channel|>commentary<|message|>", "<|end|><|start|>assistant"),
     ),
-    Thinking("<|channel>thought\n", "\n<channel|>", framing=("<|tool_response>",)),  # Gemma 4
+    Thinking(  # Gemma 4
+        "<|channel>thought\n", "\n<channel|>", framing=("<|tool_response>",), anywhere=True
+    ),
     Thinking("[THINK]", "[/THINK]"),  # Mistral
     Thinking("<seed:think>", "</seed:think>"),
     THINK,

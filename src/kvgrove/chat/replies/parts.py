@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Literal
 
 from kvgrove.chat.replies.calls import Call
@@ -27,7 +28,7 @@ def as_part(piece: Piece) -> Part:
     return Part("tool_call", call=piece.as_dict())
 
 
-class Parts:
+class PartCollector:
     """Takes a reply's thinking, content and calls in order, and hands on what is certain.
 
     White space is held until it is known whether text follows. Content that has no thinking and
@@ -51,24 +52,33 @@ class Parts:
         self._trims_start = True
         self._thought_space = "\n\n" * self._has_thought
 
+    def begin_paragraph(self) -> None:
+        """Keep the content that follows apart from the content so far."""
+        self._gap = self._gap or "\n\n"
+
     def add_thinking(self, text: str) -> None:
+        if self._has_thought and not text.strip():
+            self._thought_space += text
+            return
         text = self._thought_space + text if self._has_thought else text.lstrip()
         words = text.rstrip()
         self._thought_space = text[len(words) :]
         if words:
             self._has_thought = True
-            self._add(Text("reasoning_content", words))
+            self._ready.append(Text("reasoning_content", words))
 
     def add_content(self, text: str) -> None:
+        if not text.strip():  # A model may loop on white space, so do not look at it all again.
+            self._space += "" if self._trims_start and not self.has_content else text
+            return
         text = self._space + text
         if self._trims_start and not self.has_content:
             text = text.lstrip()
         words = text.rstrip()
         self._space = text[len(words) :]
-        if words:
-            gap = "" if words[0].isspace() or not self.has_content else self._gap
-            self._add(Text("content", gap + words))
-            self.has_content, self._gap = True, ""
+        gap = "" if words[0].isspace() or not self.has_content else self._gap
+        self._ready.append(Text("content", gap + words))
+        self.has_content, self._gap = True, ""
 
     def add_calls(self, calls: Iterable[Call], source: str) -> None:
         """Take the calls that were read from the text `source`."""
@@ -80,19 +90,20 @@ class Parts:
 
     def end(self) -> None:
         if self._space and not self.calls:
-            self._add(Text("content", self._space))
+            self._ready.append(Text("content", self._space))
         self._space = ""
 
     def take(self) -> list[Piece]:
+        """The parts that have become certain, with neighbouring texts of one kind joined."""
         ready, self._ready = self._ready, []
-        return ready
-
-    def _add(self, new: Text) -> None:
-        last = self._ready[-1] if self._ready else None
-        if isinstance(last, Text) and last.key == new.key:
-            self._ready[-1] = Text(new.key, last.text + new.text)
-        else:
-            self._ready.append(new)
+        parts: list[Piece] = []
+        for kind, run in groupby(ready, lambda part: part.kind):
+            if kind == "tool_call":
+                parts += run
+            else:
+                texts = list(run)
+                parts.append(texts[0]._replace(text="".join(part.text for part in texts)))
+        return parts
 
 
 def as_message(parts: Iterable[Piece]) -> dict[str, Any]:

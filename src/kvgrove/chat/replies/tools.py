@@ -1,6 +1,6 @@
 """The tools that a chat offers, and what their JSON schemas say of a call's arguments."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -14,7 +14,7 @@ _TYPE_NAMES = {
     dict: "object",
 }
 ALL_TYPES = frozenset(_TYPE_NAMES.values())
-_DEEPEST_UNION = 6  # References may run in a circle.
+_DEEPEST_UNION = 32
 
 
 class Tool(NamedTuple):
@@ -22,10 +22,19 @@ class Tool(NamedTuple):
 
     parameters: Mapping[str, Any]
     strict: bool  # Whether a grammar holds its calls to `parameters`.
+    # The syntax ("lark" or "regex") and the definition that the one argument, `input`, follows.
+    input_grammar: tuple[str, str] | None = None
 
     def types_of(self, key: str) -> frozenset[str]:
         """The JSON types that the argument `key` may have."""
-        return self._types(self._property(self.parameters, key), _DEEPEST_UNION)
+        known: dict[int, frozenset[str]] = {}
+        schemas = self.schemas_of(key) or [self.parameters.get("additionalProperties")]
+        return frozenset().union(*(self._types(schema, known, 0) for schema in schemas))
+
+    def schemas_of(self, key: str) -> list[Any]:
+        """The schemas of the argument `key`: several, if the arguments are a union."""
+        listed = (schema.get("properties") for schema in self._alternatives())
+        return [each[key] for each in listed if isinstance(each, Mapping) and key in each]
 
     def in_order(self, value: Any, schema: Any = None) -> Any:
         """Arguments with their keys in the schema's order, in which a grammar has them written."""
@@ -38,31 +47,37 @@ class Tool(NamedTuple):
         keys = dict.fromkeys([*(key for key in listed if key in value), *value])
         return {key: self.in_order(value[key], listed.get(key, {})) for key in keys}
 
-    def _property(self, schema: Any, key: str) -> Any:
-        listed = self._followed(schema).get("properties")
-        return listed.get(key) if isinstance(listed, Mapping) else None
-
     def _followed(self, schema: Any) -> Mapping[str, Any]:
         if isinstance(schema, Mapping) and "$ref" in schema:
             schema = referred(self.parameters, schema["$ref"])
         return schema if isinstance(schema, Mapping) else {}
 
-    def _types(self, schema: Any, depth: int) -> frozenset[str]:
-        schema = self._followed(schema)
-        named = schema.get("type")
-        members = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
-        values = [schema["const"]] if "const" in schema else schema.get("enum")
-        if isinstance(named, str | list):
-            types = set(map(str, [named] if isinstance(named, str) else named))
-        elif isinstance(values, list):
-            types = set(map(type_name, values))
-        elif isinstance(members, list) and depth and len(members) <= len(ALL_TYPES):
-            types = {name for member in members for name in self._types(member, depth - 1)}
-        else:
+    def _alternatives(self) -> Iterator[Mapping[str, Any]]:
+        """The schema of the arguments, and each one that it refers to or combines."""
+        waiting, seen = [self.parameters], set()
+        while waiting:
+            schema = waiting.pop()
+            if isinstance(schema, Mapping) and id(schema) not in seen:
+                seen.add(id(schema))
+                yield schema
+                waiting += [referred(self.parameters, schema.get("$ref"))]
+                waiting += [schema.get("then"), schema.get("else")]
+                waiting += _members(schema, "anyOf", "oneOf", "allOf")
+
+    def _types(self, schema: Any, known: dict[int, frozenset[str]], depth: int) -> frozenset[str]:
+        """The types that `schema` allows. `known` has those of the schemas seen so far, by id."""
+        if not isinstance(schema, Mapping) or depth > _DEEPEST_UNION:
             return ALL_TYPES
-        if "number" in types:
-            types.add("integer")
-        return frozenset(types | {"null"} if schema.get("nullable") else types)
+        if id(schema) in known:
+            return known[id(schema)]
+        known[id(schema)] = frozenset()  # A reference that runs in a circle adds no type.
+        types = _own_types(schema)
+        for part in [referred(self.parameters, schema.get("$ref")), *_members(schema, "allOf")]:
+            types &= self._types(part, known, depth + 1)
+        if members := _members(schema, "anyOf", "oneOf"):
+            types &= frozenset().union(*(self._types(one, known, depth + 1) for one in members))
+        known[id(schema)] = types | {"null"} if schema.get("nullable") else types
+        return known[id(schema)]
 
 
 class ToolChoice(NamedTuple):
@@ -72,6 +87,7 @@ class ToolChoice(NamedTuple):
     strict: Collection[str]
     required: bool
     parallel: bool
+    input_grammars: Mapping[str, tuple[str, str]] = {}  # As in `Tool`, by the tool's name.
 
 
 def read_tools(listed: object, choice: ToolChoice | None) -> dict[str, Tool]:
@@ -86,12 +102,28 @@ def read_tools(listed: object, choice: ToolChoice | None) -> dict[str, Tool]:
             if not parameters or not isinstance(parameters, Mapping):
                 parameters = {"properties": {}}
             strict = function.get("strict") is True if choice is None else name in choice.strict
-            tools[name] = Tool({"type": "object", **parameters}, strict)
+            grammar = choice.input_grammars.get(name) if choice else None
+            tools[name] = Tool({"type": "object", **parameters}, strict or bool(grammar), grammar)
     return tools
 
 
 def type_name(value: object) -> str:
     return _TYPE_NAMES.get(type(value), "")
+
+
+def _own_types(schema: Mapping[str, Any]) -> frozenset[str]:
+    """The types that a schema's `type`, `const` or `enum` allows."""
+    named = schema.get("type")
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    if isinstance(named, str | list):
+        types = frozenset(map(str, [named] if isinstance(named, str) else named))
+    else:
+        types = frozenset(map(type_name, values)) if isinstance(values, list) else ALL_TYPES
+    return types | {"integer"} if "number" in types else types
+
+
+def _members(schema: Mapping[str, Any], *keys: str) -> list[Any]:
+    return [one for key in keys if isinstance(schema.get(key), list) for one in schema[key]]
 
 
 def referred(root: Any, reference: object) -> Any:

@@ -71,7 +71,11 @@ def typed(text: str, types: frozenset[str]) -> Any:
         return text
     if isinstance(value, str):
         return text
-    return value if type_name(value) in types or "string" not in types else text
+    if "string" not in types:
+        return value
+    # "3.10" may be a version, so a number counts only if it spells the same text again.
+    loses_digits = type(value) in (int, float) and json.dumps(value) != text.strip()
+    return value if type_name(value) in types and not loses_digits else text
 
 
 def write_arguments(arguments: Mapping[str, Any], notation: Notation) -> str:
@@ -144,10 +148,18 @@ def _elements(cursor: Cursor, notation: Notation, tool: Tool, then: str) -> Read
         # A closing tag that nothing of the call follows is a part of the value.
         while not ((yield from cursor.at_words(opening)) or (yield from cursor.at_words(then))):
             text += closing + (yield from cursor.until(closing))
+        if _opens_another_argument(text, opening.strip(), key_end + ">", tool):
+            raise Malformed  # The model left this one open, so the closing tag is the other's.
         if after_key.endswith("\n"):
             text = text.removeprefix("\n").removesuffix("\n")
         pairs[key] = typed(text, types)
     return pairs
+
+
+def _opens_another_argument(value: str, before_key: str, after_key: str, tool: Tool) -> bool:
+    """Whether `value` holds an argument's tag at the start of a line, or with a listed key."""
+    tags = rf"(\n[ \t]*)?{re.escape(before_key)}([^<>\n]*){re.escape(after_key)}"
+    return any(line or tool.schemas_of(key) for line, key in set(re.findall(tags, value)))
 
 
 def _string(cursor: Cursor, notation: Notation) -> Reading[str | None]:
