@@ -19,9 +19,10 @@ from kvgrove.checks import blaming, choice, flag, is_ordered, refuse, unwrap
 from kvgrove.errors import InvalidRequest
 from kvgrove.labels.form import Calibration, Draft, Form, Single, Steps, calibrated
 from kvgrove.labels.questions import options_of, read_questions, reply_start, spellings, wordings
-from kvgrove.labels.records import is_missing, no_column, read_records
+from kvgrove.labels.records import is_missing, read_records
 from kvgrove.labels.row import Row, Schema
 from kvgrove.labels.run import run_form
+from kvgrove.labels.subjects import check_subject_columns, subject_text
 from kvgrove.labels.templates.parse import Choice
 from kvgrove.labels.window import Window
 from kvgrove.runtime.instance import Instance
@@ -37,12 +38,17 @@ class AskTask:
     """Questions, checked. It needs no engine, and can be pickled."""
 
     def __init__(
-        self, questions: Any, instructions: str | None = None, columns: Any = None
+        self,
+        questions: Any,
+        instructions: str | None = None,
+        columns: Any = None,
+        overflow: str = "error",
     ) -> None:
         self.questions = read_questions(questions)
         if instructions is not None and not isinstance(instructions, str):
             raise refuse("instructions", instructions, "a str or None")
         self.instructions = instructions or ""
+        self.overflow = choice("overflow", overflow, ("error", "truncate"))
         check_text(self.instructions)
         self.columns = None if columns is None else _read_columns(columns)
         self.slots = [
@@ -68,7 +74,7 @@ def ask(
     form = task.form(instance, scope)
     if (records := read_records(subject)) is not None:
         return run_form(form, records, calibrate=calibrate, on_error=on_error, progress=progress)
-    if not isinstance(subject, str | Mapping):
+    if not isinstance(subject, str | Mapping | Context) and not is_missing(subject):
         raise refuse("subject", subject, "a text, a mapping, or an iterable or a frame of those")
     if flag("calibrate", calibrate):
         raise InvalidRequest("calibrate needs at least 20 records, and this is one. Give a list.")
@@ -118,19 +124,14 @@ class _QuestionsForm(Form):
                 self._branches.append(self._plan(slot, after))
 
     def check_columns(self, columns: Collection[Any]) -> None:
-        for slot in self._task.slots:
-            if slot.name in columns:
-                raise InvalidRequest(
-                    f"The {slot.place} is named like a column. Rename one of them."
-                )
-        for name in self._task.columns or ():
-            if name not in columns:
-                raise no_column(name, columns)
-        if not columns:
-            raise InvalidRequest("The record has no columns, so there is nothing to ask about.")
+        check_subject_columns(columns, self._task.columns, self._task.slots)
 
     def open(self, draft: Draft) -> None:
-        context = self.head + plain(" " + self._subject_text(draft.record))
+        if isinstance(draft.record, Mapping):
+            self.check_columns(draft.record)
+        text = subject_text(self.instance, draft.record, self._task.columns)
+        draft.is_empty = not text
+        context = self.head + plain(" " + text)
         context._prompt.transcript.check_fits(self.instance.context_size, "The subject")
         draft.context, draft.prompt_tokens = context, len(context)
 
@@ -172,20 +173,6 @@ class _QuestionsForm(Form):
             for prompt in prompts:
                 branches.tree.check_length(prompt)
         return [Scoring(branches.tree, prompt) for prompt in prompts]
-
-    def _subject_text(self, record: Any) -> str:
-        """A text or a single column stands alone. Of several columns, each follows its name."""
-        if isinstance(record, Mapping):
-            self.check_columns(record)
-            names = self._task.columns or record
-            cells = {name: self.read_cell(record[name], f"The column {name!r}") for name in names}
-            lines = (text if len(cells) == 1 else f"{name}: {text}" for name, text in cells.items())
-            return "\n".join(lines)
-        if not isinstance(record, str) and not is_missing(record):
-            raise refuse("A subject", record, "a text or a mapping such as a dict")
-        if self._task.columns:
-            raise InvalidRequest("columns names parts of a record, but the subject is a text.")
-        return self.read_cell(record, "The subject")
 
 
 def _chat_frame(instance: Instance) -> tuple[str, str]:

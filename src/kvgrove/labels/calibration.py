@@ -31,7 +31,7 @@ def check_calibration_size(count: int | None) -> int:
 def measure(
     form: Form, records: Iterable[Any], count: int, progress: bool = False
 ) -> dict[str, list[float]]:
-    """Each option's mean logprob over a sample of `count` records. Rows that fail do not count."""
+    """Measure each option's mean logprob on a sample, without its failed and empty rows."""
     sample = list(_sample(records, check_calibration_size(count)))
     calibration: dict[str, list[float]] = {}
     for names in form.calibration_passes():
@@ -39,7 +39,7 @@ def measure(
         drafts: Iterator[Draft] = window.drafts(sample)
         if progress:
             drafts = with_bar(drafts, len(sample), "row", "calibrating")
-        scores = [draft.scores for draft in drafts if draft.error is None]
+        scores = [draft.scores for draft in drafts if draft.error is None and not draft.is_empty]
         for name in names if scores else ():
             by_option = zip(*(each[name].logprobs.values() for each in scores), strict=True)
             calibration[name] = [_finite_mean(logprobs) for logprobs in by_option]
@@ -47,10 +47,10 @@ def measure(
 
 
 def _sample(records: Iterable[Any], count: int) -> Iterator[Any]:
-    """One record from each of equal stretches of the input.
+    """Cut the input into equal stretches, and yield one record from each.
 
-    Its place in the stretch is pseudo-random: a fixed step could meet one class of an input whose
-    classes take turns. Python keeps the numbers of `random()` the same in all versions.
+    The record's place in its stretch is pseudo-random, since a fixed step could meet only one class
+    of an input whose classes take turns. `random()` gives the same numbers in all Python versions.
     """
     size, draw = min(count, SAMPLE_SIZE), random.Random(0).random
     edges = (count * part // size for part in range(size + 1))

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Literal
 
 from kvgrove.errors import InvalidRequest
@@ -20,10 +21,11 @@ class AddedColumn:
     option: Any = None  # Whose probability it shows.
 
     def cell(self, row: Row) -> Any:
-        if row.error is not None:
+        if row.error is not None or row.is_empty:
             return None
         if self.shows == "value":
-            return row.values[self.slot.name]
+            value = row.values[self.slot.name]
+            return value.value if isinstance(value, Enum) else value
         scores = row.scores[self.slot.name]
         if self.shows == "expected":
             return scores.expected

@@ -10,7 +10,6 @@ from typing import Any, Protocol
 from kvgrove.calls.context import Context
 from kvgrove.calls.scores import Scores, normalise
 from kvgrove.errors import CacheFull, ContextOverflow, Error, InvalidRequest
-from kvgrove.labels.records import cell_text
 from kvgrove.labels.row import Row, Schema
 from kvgrove.runtime.instance import Instance
 from kvgrove.runtime.work import Work
@@ -29,7 +28,8 @@ class Stage(Protocol):
         """Keep the results of one of `works`. They end in any order."""
 
 
-# Yields what must run before it can go on. One of ROW_ERRORS is thrown in if that fails.
+# A row's computation. It yields the stages that it waits for, and one of ROW_ERRORS is thrown
+# into it if a stage fails.
 Steps = Generator[Sequence[Stage], None, None]
 
 
@@ -48,7 +48,7 @@ class Single:
 
 @dataclass
 class Draft:
-    """A row in the making."""
+    """A row that is still being computed."""
 
     record: Any
     context: Context
@@ -62,9 +62,11 @@ class Draft:
     most_cached: int | None = None  # Set if the form's head was computed for this row.
     wants_snapshot: bool = False  # After its next work, if the model is recurrent.
     error: Error | None = None
+    is_empty: bool = False  # Set by `Form.open` if the record has no text. No step is then run.
 
-    def row(self, schema: Schema) -> Row:
-        text = self.context._prompt.transcript.text  # Unlike the decoded tokens, it has no BOS.
+    def row(self, schema: Schema, index: Any = None) -> Row:
+        transcript = self.context._prompt.transcript  # Unlike the decoded tokens, it has no BOS.
+        text = transcript.text if transcript.typed else self.context.text
         most = self.cached_tokens if self.most_cached is None else self.most_cached
         return Row(
             self.values,
@@ -77,11 +79,13 @@ class Draft:
             self.record,
             tuple(self.cut),
             schema,
+            index,
+            self.is_empty,
         )
 
 
 class Form(ABC):
-    """What a call does with each record. It checks its arguments when it is made."""
+    """A template or questions, prepared for one engine. Making one checks its arguments."""
 
     instance: Instance
     schema: Schema
@@ -103,17 +107,11 @@ class Form(ABC):
 
     @abstractmethod
     def calibration_passes(self) -> list[list[str]]:
-        """The slots with options, in groups that depend only on the groups before them."""
-
-    def read_cell(self, value: Any, subject: str) -> str:
-        """A value's text. If that is far past the context, it is refused untokenized."""
-        text = cell_text(value, subject)
-        self.instance.tokenizer.check_fits(text, self.instance.context_size, subject)
-        return text
+        """List the slots with options, in groups that depend only on the groups before them."""
 
 
 def calibrated(scores: Scores, means: Sequence[float] | None) -> Scores:
-    """The scores without each option's mean logprob. Their mass stays the model's own."""
+    """Subtract each option's mean logprob from the scores. The mass stays the model's own."""
     if means is None:
         return scores
     pairs = zip(scores.logprobs.items(), means, strict=True)

@@ -22,11 +22,12 @@ class LowMassCount:
         self._low: Counter[str] = Counter()
         self._first: dict[str, str] = {}
 
-    def count(self, warnings: RowWarnings) -> None:
-        """Take the next row, and warn if it is time."""
+    def count(self, warnings: RowWarnings, index: object = None) -> None:
+        """Count the next row, and warn if enough rows are seen. `index` is the row's label."""
+        index = self._rows if index is None else index
         for name, warning in warnings.items():
             self._low[name] += 1
-            self._first.setdefault(name, f"first at index {self._rows}: {warning}")
+            self._first.setdefault(name, f"first at index {index!r}: {warning}")
         self._rows += 1
         if self._rows == self._length or self._rows >= _ROWS_BEFORE_A_WARNING:
             self.warn(is_all=self._rows == self._length)

@@ -1,42 +1,36 @@
-"""Records as callers give them: mappings, in any iterable or in a data frame."""
+"""Reads records as callers give them: in any iterable, or in a data frame."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kvgrove.calls.context import Context
 from kvgrove.errors import InvalidRequest
-from kvgrove.text.tokenizer import check_text
+from kvgrove.labels.cells import as_json
+from kvgrove.labels.cells import is_missing as is_missing
 
 
 class Records(NamedTuple):
-    """The input of one call. With a `length`, `items` can be read again."""
+    """The input of one call. If it has a `length`, its `items` can be read more than once."""
 
     items: Iterable[Any]
     length: int | None
     columns: Sequence[Any] | None = None  # Those of a frame.
-
-
-class _FrameRows:
-    def __init__(self, frame: Any) -> None:
-        self._frame = frame
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        yield from self._frame.iter_rows(named=True)
+    pandas_index: Any = None
 
 
 def read_records(given: Any) -> Records | None:
-    """The records of a frame, a series or an iterable. None for anything else."""
-    if isinstance(given, Mapping | str | bytes | bytearray):
+    """Read a frame, a series or an iterable. Returns None for anything else."""
+    if isinstance(given, Mapping | str | bytes | bytearray | Context):
         return None
     if not isinstance(given, list | tuple | Iterator):
         import narwhals as nw
 
         table = as_frame(given)
-        if isinstance(table, nw.DataFrame):
-            return Records(_FrameRows(table), len(table), table.columns)
-        if isinstance(table, nw.Series):
-            return Records(table, len(table))
+        if isinstance(table, nw.DataFrame | nw.Series):
+            columns = table.columns if isinstance(table, nw.DataFrame) else None
+            return Records(_TableItems(table), len(table), columns, nw.maybe_get_index(table))
     if not isinstance(given, Iterable):
         return None
     if isinstance(given, Sized) and not isinstance(given, Iterator):
@@ -45,7 +39,7 @@ def read_records(given: Any) -> Records | None:
 
 
 def as_frame(given: Any) -> Any:
-    """A narwhals frame or series, collected if it was lazy. Anything else comes back as it is."""
+    """Wrap a frame or a series in narwhals, and collect a lazy one. Other values stay the same."""
     import narwhals as nw
 
     try:
@@ -55,23 +49,41 @@ def as_frame(given: Any) -> Any:
     return table.collect() if isinstance(table, nw.LazyFrame) else table
 
 
-def is_missing(value: Any) -> bool:
-    """Whether it is None, a NaN, a NaT or `pandas.NA`."""
-    if value is None or type(value).__name__ == "NAType":
-        return True
-    differs = value != value  # An array answers for each of its items.
-    return isinstance(differs, bool | np.bool_) and bool(differs)
-
-
-def cell_text(value: Any, subject: str) -> str:
-    """What the model sees of a value. An error begins with `subject`."""
-    if isinstance(value, bytes | bytearray):
-        raise InvalidRequest(f"{subject} holds bytes. Decode them first.")
-    text = "" if is_missing(value) else str(value)
-    check_text(text)
-    return text
+def frame_rows(frame: Any) -> Iterator[dict[Any, Any]]:
+    """Yield a frame's rows as dicts, with each float32 as the number that the frame shows."""
+    frame = as_frame(frame)
+    narrow = {name: dtype for name, dtype in frame.schema.items() if "Float32" in repr(dtype)}
+    for row in frame.iter_rows(named=True):
+        yield row | {name: _as_shown(row[name], dtype) for name, dtype in narrow.items()}
 
 
 def no_column(name: Any, columns: Iterable[Any], wanted_by: str = "") -> InvalidRequest:
     listed = ", ".join(map(repr, columns)) or "none"
     return InvalidRequest(f"There is no column {name!r}{wanted_by}. The columns are: {listed}.")
+
+
+class _TableItems:
+    """The rows of a frame or the cells of a series, which can be read more than once."""
+
+    def __init__(self, table: Any) -> None:
+        self._table = table
+
+    def __iter__(self) -> Iterator[Any]:
+        if hasattr(self._table, "columns"):
+            return frame_rows(self._table)
+        return (row["cell"] for row in frame_rows(self._table.rename("cell").to_frame()))
+
+
+def _as_shown(value: Any, dtype: Any) -> Any:
+    """Undo the widening of float32 to Python's float, which makes 19.989999771118164 of 19.99."""
+    import narwhals as nw
+
+    if is_missing(value):
+        return value
+    if dtype == nw.Float32:
+        return as_json(np.float32(value))
+    if isinstance(dtype, nw.List | nw.Array):
+        return [_as_shown(item, dtype.inner) for item in value]
+    if isinstance(dtype, nw.Struct):
+        return {field.name: _as_shown(value[field.name], field.dtype) for field in dtype.fields}
+    return value

@@ -14,10 +14,11 @@ from kvgrove.labels.templates.parse import Slot
 
 
 class Schema(NamedTuple):
-    """What all rows of one call have in common, even those that failed."""
+    """What all rows of one call have in common, including the rows that failed."""
 
     slots: tuple[Slot, ...] = ()
     shown: tuple[Any, ...] | None = ()  # The columns that the model saw. None is all of them.
+    index_names: tuple[Any, ...] | None = None  # Set if the input had a pandas index.
 
 
 class _NoContext(Error, AttributeError):
@@ -26,9 +27,10 @@ class _NoContext(Error, AttributeError):
 
 @dataclass(frozen=True)
 class Row:
-    """One record, filled or asked about. With an `error`, it holds what was done before that.
+    """The result of `fill` or `ask` for one record.
 
-    A row can be pickled, and then leaves its `context` behind.
+    A row with an `error` holds the values that were found before the error. A row can be pickled,
+    and then leaves its `context` behind.
     """
 
     values: dict[str, Any]  # Of each slot or question.
@@ -39,11 +41,15 @@ class Row:
     cached_tokens: int  # Those of them that the row found in the cache.
     error: Error | None = None
     record: Any = field(default=None, repr=False, compare=False)
-    cut: tuple[str, ...] = ()  # The slots whose text ended at its token limit.
+    cut: tuple[str, ...] = ()  # The slots that ended at their token limit, and "subject" if cut.
     _schema: Schema = field(default=Schema(), repr=False, compare=False)
+    # The record's label in a pandas index, or else its position in the input.
+    index: Any = field(default=None, compare=False)
+    is_empty: bool = False  # The record had no text, so each value is None.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "context"}
+        state = {name: value for name, value in vars(self).items() if name != "context"}
+        return state | {"record": self.record.text} if isinstance(self.record, Context) else state
 
     def __copy__(self) -> Row:
         return _with_fields(vars(self))
@@ -60,7 +66,7 @@ class Row:
 
 
 def checked_rows(given: Any) -> Iterator[Row]:
-    """The rows that a caller gives, one or several, which must all have the same slots."""
+    """Yield the row or rows that a caller gave, and refuse rows that differ in their slots."""
     rows = [given] if isinstance(given, Row) or not isinstance(given, Iterable) else given
     slots = None
     for row in rows:

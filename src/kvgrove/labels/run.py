@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import count
 
 from kvgrove.calls.notices import warn_once
 from kvgrove.calls.progress import with_bar
@@ -23,10 +24,10 @@ def run_form(
     shows_bar = flag("progress", progress)
     if records.columns is not None:
         form.check_columns(records.columns)
-    count = check_calibration_size(records.length) if flag("calibrate", calibrate) else 0
+    size = check_calibration_size(records.length) if flag("calibrate", calibrate) else 0
 
     def run() -> Iterator[Row]:
-        calibration = measure(form, records.items, count, shows_bar) if count else {}
+        calibration = measure(form, records.items, size, shows_bar) if size else {}
         results = rows(form, records, calibration, raises=raises)
         yield from with_bar(results, records.length, "row") if shows_bar else results
 
@@ -36,17 +37,20 @@ def run_form(
 def rows(
     form: Form, records: Records, calibration: Calibration, *, raises: bool = False
 ) -> Iterator[Row]:
-    """A row for each record. If it `raises`, the first bad row ends it."""
+    """Yield a row for each record. With `raises`, the first bad row raises its error."""
 
     def say(name: str, message: str) -> None:
         warn_once(form.instance, message, LowMassWarning, topic=name)
 
+    schema, labels = form.schema, records.pandas_index
+    if labels is not None:
+        schema = schema._replace(index_names=tuple(labels.names))
     low = LowMassCount(form.schema.slots, records.length, say)
     with closing(Window(form, calibration).drafts(records.items)) as drafts:
-        for index, draft in enumerate(drafts):
+        for draft, index in zip(drafts, count() if labels is None else labels, strict=False):
             if draft.error and raises:
                 low.warn(is_all=False)
-                raise type(draft.error)(f"Record {index}: {draft.error}")
-            low.count(draft.warnings)
-            yield draft.row(form.schema)
+                raise type(draft.error)(f"Record {index!r}: {draft.error}")
+            low.count(draft.warnings, index)
+            yield draft.row(schema, index)
     low.warn(is_all=True)

@@ -154,6 +154,9 @@ class Window:
     def _steps(self, flight: _Flight) -> Steps:
         form, draft = self._form, flight.draft
         form.open(draft)
+        if draft.is_empty:
+            draft.values = dict.fromkeys(slot.name for slot in form.schema.slots)
+            return
         tokens = draft.context.tokens
         if self._previous is None:
             self._previous = tokens[: shared_length(form.start.tokens, tokens)]

@@ -18,6 +18,7 @@ from kvgrove.labels.form import Calibration, Draft, Form, Steps
 from kvgrove.labels.records import no_column, read_records
 from kvgrove.labels.row import Row, Schema
 from kvgrove.labels.run import run_form
+from kvgrove.labels.subjects import cell_text
 from kvgrove.labels.templates.parse import Choice, FreeText, Part, Template, Value, parse_template
 from kvgrove.labels.templates.slots import Blank, answer, check
 from kvgrove.runtime.instance import Instance
@@ -94,7 +95,10 @@ class _TemplateForm(Form):
             )
         self.check_columns(record)
         for name in (column.name for column in self._columns):
-            draft.known[name] = self.read_cell(record[name], f"The column {name!r}")
+            place = f"The column {name!r}"
+            draft.known[name] = text = cell_text(record[name], place)
+            self.instance.tokenizer.check_fits(text, self.instance.context_size, place)
+        draft.is_empty = bool(self._columns) and not any(map(str.strip, draft.known.values()))
         if self._template.messages:
             draft.context = self._fitting(self._open_chat(draft.known))
         else:
