@@ -131,3 +131,14 @@ def test_memory_for_one_state_is_enough(new_hybrid):
 
     assert reply.tokens == new_hybrid().generate(prompt, max_tokens=80).tokens
     assert reply.cached_tokens == 0  # There was no room for a snapshot beside its own state.
+
+
+def test_a_long_prompt_leaves_snapshots_at_intervals_when_memory_is_full_too(new_hybrid):
+    hybrid, long = new_hybrid(memory=200), ids(4000, "long")
+    for seed in range(40):
+        hybrid.context(ids(200, seed))
+    assert hybrid.stats().evicted_tokens
+
+    hybrid.context(long)
+
+    assert computed_for(hybrid, [[*long[:3900], 0, 0]]) <= 1024 + 288

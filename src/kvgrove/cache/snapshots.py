@@ -10,22 +10,23 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
 from kvgrove.batch import PAGE_SIZE, Scan
+from kvgrove.cache.resume_points import NEAR, SHORTEST_INTERVAL, ResumePoints, interval
 from kvgrove.cache.tree import Node, Snapshot, Tree
 
-NEAR = 31  # A sequence that others go on from has a snapshot within so many tokens of its end.
 _FEW = 4  # Replaying so many tokens costs less than a snapshot does.
 _STRIDE = 16  # Between a reply's snapshots. Also what a fork may cost before it gets one.
 _SHORT = 64  # A fork so soon after a snapshot is taken for a one-off.
-_INTERVAL = 1024
 
 
 class Reason(Enum):
     """Why a snapshot is taken, which decides how long it stays."""
 
-    FORK = auto()  # Or the end of a prompt. It is evicted like a page.
+    FORK = auto()  # Or the end of a prompt, or an interval. It is evicted like a page.
     ONE_OFF = auto()  # It goes once the requests that wait for it have begun.
     REPLY = auto()  # A reply keeps its last two, since the next turn may lack its last tokens.
-    INTERVAL = auto()  # Only while memory is free, and it is evicted first.
+    SPARE = (
+        auto()
+    )  # Between intervals. It is taken only while memory is free, and it is evicted first.
 
 
 def snapshots_along(
@@ -52,6 +53,7 @@ class Recurrence:
     def __init__(self, tree: Tree) -> None:
         self.position = 0
         self.kept = 0  # The position of the last snapshot that it used or left.
+        self._lasting = 0  # Likewise, but for spare ones.
         self.slot = -1
         self.source: Snapshot | None = None
         self._tree = tree
@@ -68,37 +70,42 @@ class Recurrence:
             self._tree.budget.hold(found)
             self.close()
             self.source, self.position, self.kept = found, found.position, found.position
+            self._lasting = found.position
         if self.slot < 0:
             gap = limit - self.position if forks else 0
             spent = gap + (self.source.replayed if self.source else 0)
             self._fork = limit if gap > _FEW and spent > _STRIDE else 0
             self._gap = gap
 
-    def choose(
-        self, end: int, forks: Sequence[int], last_wish: int, is_reply: bool
-    ) -> tuple[int, int | None]:
-        """Decide where the span up to `end` leaves a snapshot.
+    def still_needs(self, point: int, prompt_length: int) -> bool:
+        """Whether a snapshot is yet to be left at `point`, which lies near the prompt's end."""
+        return self.kept < prompt_length - NEAR and self.position < point
 
-        Other requests will branch off at `forks`, and later ones soon after `last_wish`, if that
-        is not 0. Returns where the span must end, since it can leave only one, and the first fork
-        that is worth waiting for.
+    def choose(self, end: int, points: ResumePoints) -> tuple[int, int | None]:
+        """Decide at which of the `points` the span up to `end` leaves a snapshot.
+
+        Returns where the span must end, since it can leave only one, and the first fork that the
+        queued requests should wait for.
         """
         places: dict[int, Reason] = {}
         last = self.kept
-        for fork, users in sorted(Counter(forks).items()):
+        for fork, users in sorted(Counter(points.forks).items()):
             if fork > self.position and (fork - last) * users > _FEW:
                 places[fork] = Reason.FORK if fork - self.kept > _SHORT else Reason.ONE_OFF
                 last = fork
         awaited = min(places, default=None)
         if self._fork > self.position:
             places[self._fork] = Reason.FORK
-        if last_wish > self.position:
-            places[last_wish] = Reason.FORK
-        if is_reply and end - self.kept >= _STRIDE:
+        places |= {point: Reason.FORK for point in points.later if point > self.position}
+        if points.in_reply and end - self.kept >= _STRIDE:
             places.setdefault(end, Reason.REPLY)
         due = sorted(place for place in places if place <= end)
-        if not due and end - self.kept >= _INTERVAL:
-            due, places[end] = [end], Reason.INTERVAL
+        if not due and end - self._lasting >= interval(
+            self._tree.slots.size, self._tree.page_bytes
+        ):
+            due, places[end] = [end], Reason.FORK
+        elif not due and end - self.kept >= SHORTEST_INTERVAL:
+            due, places[end] = [end], Reason.SPARE
         self._chosen = (due[0], places[due[0]]) if due else None
         return due[1] - 1 if len(due) > 1 else end, awaited
 
@@ -126,7 +133,7 @@ class Recurrence:
         save_slot, save_at = -1, 0
         if self._chosen is not None:
             free = budget.limit - budget.used
-            if slots.size <= (free if self._chosen[1] is Reason.INTERVAL else budget.available):
+            if slots.size <= (free if self._chosen[1] is Reason.SPARE else budget.available):
                 save_slot, save_at = slots.take(), self._chosen[0]
         self._scan = Scan(state_in, self.slot if continues else -1, out_at, save_slot, save_at)
         return self._scan
@@ -141,13 +148,15 @@ class Recurrence:
         if scan.save_slot < 0 or self._chosen is None:
             return
         self.kept, reason = self._chosen
+        if reason is not Reason.SPARE:
+            self._lasting = self.kept
         index = self.kept // PAGE_SIZE
         tail = tuple(tokens[index * PAGE_SIZE : self.kept])
         snapshot = self._tree.add_snapshot(nodes[index], tail, self.kept, scan.save_slot)
         if snapshot is None:
             return
         snapshot.is_one_off = reason is Reason.ONE_OFF
-        if reason is Reason.INTERVAL:
+        if reason is Reason.SPARE:
             self._tree.budget.idle.move_to_end(snapshot, last=False)
         elif reason is Reason.REPLY:
             self._trail.append(snapshot)

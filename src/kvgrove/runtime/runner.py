@@ -11,7 +11,7 @@ from kvgrove.cache.snapshots import snapshots_along
 from kvgrove.cache.tree import Budget, Snapshot, Tree
 from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.errors import CacheFull, Error, InvalidRequest
-from kvgrove.runtime.scheduler import Request
+from kvgrove.runtime.request import Request
 
 
 class TokenCounts(NamedTuple):

@@ -6,7 +6,7 @@ import reprlib
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 
-from kvgrove.cache.snapshots import NEAR
+from kvgrove.cache.resume_points import NEAR
 from kvgrove.checkpoint.fingerprint import IDENTITY_VERSION
 from kvgrove.checks import refuse
 from kvgrove.errors import CacheFull, ContextOverflow, StateError

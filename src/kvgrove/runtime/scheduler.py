@@ -9,98 +9,16 @@ from typing import Generic, TypeVar
 
 from kvgrove.batch import PAGE_SIZE, Scan, Span
 from kvgrove.cache.lease import Lease
-from kvgrove.cache.snapshots import NEAR, Recurrence
-from kvgrove.cache.tree import Budget, Tree, shared_length
+from kvgrove.cache.snapshots import Recurrence
+from kvgrove.cache.tree import Budget, Tree
+from kvgrove.runtime.request import Request
+
+__all__ = ["Plan", "Request", "Scheduler"]
 
 # Up to about this many rows, a step waits for the weights and not for arithmetic.
 _CHEAP_ROWS = 8
 _MOST_FETCHING = 64
 _FORKS_SEEN = 32  # Among waiting requests.
-# How far before its end a prompt leaves its snapshot. Text that is added may change its last word,
-# and a chat's next turn may lack all that opened the reply.
-_PREFIX_MARGIN, _CHAT_MARGIN = 8, 24
-
-
-class Request:
-    """A sequence as the scheduler sees it: tokens, of which some are still pending.
-
-    There is no prefill phase and no decode phase. The row at a position is the result for the
-    token after it. Rows from `next_row` up to `stop_row` are still wanted. A wanted row is computed
-    even if its token is cached.
-    """
-
-    def __init__(
-        self, tree: Tree, tokens: list[int], scope: Hashable, next_row: int, stop_row: int
-    ) -> None:
-        self.tree = tree
-        self.tokens = tokens
-        self.scope = scope
-        self.next_row = next_row
-        self.stop_row = stop_row
-        self.lease: Lease | None = None  # While it runs.
-        self.held_back = False  # Another request was computing its next token in the last step.
-        self.paused = False  # Another thread is preparing its next row, and will wake the loop.
-        self.shares_logprobs = False  # The tree keeps its prompt's logprobs for other requests.
-        self.guesses = False  # It may `propose` tokens when a step has rows to spare.
-        self.is_serial = False  # It cannot ask for a row before it has seen the one before.
-        # Its one pending token is the one that it drew last, in `last_row` of its last step. So
-        # its next step can be planned before that one ends.
-        self.steady = False
-        self.last_row = 0
-        self.prompt_length = len(tokens)
-        self.wants_snapshot = False  # Later requests will begin with about all of its tokens.
-        self.drafts_are_right = False  # A grammar forces them.
-
-    @property
-    def wants_rows(self) -> bool:
-        return self.next_row < self.stop_row
-
-    @property
-    def start(self) -> int:
-        """The first position that must be computed."""
-        lease = self.lease
-        cached = lease.length if lease else 0
-        start = min(cached, self.next_row) if self.next_row < self.stop_row else cached
-        if lease is None or (recurrence := lease.recurrence) is None:
-            return start
-        is_done = start >= len(self.tokens) and not self.wish(recurrence)
-        return start if is_done else recurrence.position
-
-    @property
-    def resume_limit(self) -> int:
-        """The last position from which it could be computed, whatever is cached."""
-        return self.next_row if self.wants_rows else len(self.tokens) - 1
-
-    def wish(self, recurrence: Recurrence) -> int:
-        """Where it should still leave a snapshot for those that go on from its prompt, or 0."""
-        if not self.wants_snapshot or recurrence.kept >= self.prompt_length - NEAR:
-            return 0
-        wish = self.prompt_length - (_CHAT_MARGIN if self.wants_rows else _PREFIX_MARGIN)
-        return wish if recurrence.position < wish <= len(self.tokens) else 0
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.start
-
-    def catch_up(self) -> None:
-        """Take from the tree what others have put there."""
-        assert self.lease is not None
-        before = self.lease.length
-        self.lease.follow(self.tokens)
-        self.lease.count_hits(before)
-        self.next_row += self.known_rows()
-        if (recurrence := self.lease.recurrence) is not None:
-            forks = self.wants_rows or self.lease.length < len(self.tokens)
-            limit = min(self.lease.length, self.resume_limit)
-            recurrence.resume(self.lease.nodes, self.tokens, limit, forks)
-
-    def known_rows(self) -> int:
-        """Take from the tree the next rows whose results it keeps. Returns how many."""
-        return 0
-
-    def propose(self, spare: int) -> list[int]:
-        """Tokens that may follow, to verify in this step. Guesses should number at most `spare`."""
-        return []
 
 
 R = TypeVar("R", bound=Request)
@@ -284,49 +202,65 @@ class Scheduler(Generic[R]):
 
     def _plan_span(self, plan: Plan[R], request: R, room: _Room, limit: int, spare: int) -> None:
         """Add a request's pending tokens up to `limit`, unless another is computing the same."""
-        lease, tokens, start = request.lease, request.tokens, request.start
+        lease, start, known = request.lease, request.start, len(request.tokens)
         assert lease is not None
-        end = min(limit, len(tokens))
-        if end <= start:
+        if min(limit, known) <= start:
             return
-        claims = _claims(request, lease, end)
+        claims = _claims(request, lease, min(limit, known))
         request.held_back = request in room.taken or not room.taken.isdisjoint(claims)
         if request.held_back:
             return
-        scan, recurrence = Scan(), lease.recurrence
-        followers: list[R] = []
-        if recurrence is not None:
-            cut, followers = self._place_snapshot(request, recurrence, end)
-            if cut < end:
-                end = limit = cut
-                claims = _claims(request, lease, end)
-            continues = end < len(tokens) or request.stop_row > len(tokens)
-            if continues and not self._reserve_slot(plan, request, lease, recurrence, end):
+        followers: list[Request] = []
+        if (recurrence := lease.recurrence) is not None:
+            limit, followers = self._stop_for_snapshot(request, recurrence, limit)
+            continues = limit < known or request.stop_row > known
+            if continues and not self._reserve_slot(plan, request, recurrence, min(limit, known)):
                 return
-        drafted = self._draft(request, lease, room, limit, spare) if limit > end else None
-        if drafted is not None:
-            tokens, end = drafted, len(drafted)
-        elif not self._preempt_until(request, lambda: lease.reserve(end)):
-            if request is self.running[0]:
-                plan.too_large.append(request)
+            claims = _claims(request, lease, min(limit, known))
+        if (tokens := self._reserve_pages(plan, request, room, limit, spare)) is None:
             return
-        if lease.copy is not None:
-            plan.copies.append(lease.copy)
+        end, scan = min(limit, len(tokens)), Scan()
         wanted = max(end - request.next_row, 0) if request.wants_rows else 0
         if recurrence is not None:
             # A wrong guess cannot be rolled back, so the next step replays those that were right.
-            sure = end if request.drafts_are_right else min(end, len(request.tokens))
+            sure = end if request.drafts_are_right else min(end, known)
             scan, plan.is_serial = recurrence.scan(sure, continues), True
         span = Span(tokens[start:end], start, wanted, lease.length, lease.pages, scan)
         plan.parts.append((request, lease, span))
         plan.is_serial |= request.is_serial or bool(spare and request.guesses)
         lease.in_flight += 1
-        if drafted is not None and end > lease.length:
+        if end > max(known, lease.length):
             claims.append(lease.claim(tokens))
         plan.claims.update(claims)
         room.taken.update(claims, followers)
         room.tokens -= end - start
         room.rows -= wanted
+
+    def _reserve_pages(
+        self, plan: Plan[R], request: R, room: _Room, limit: int, spare: int
+    ) -> list[int] | None:
+        """Get pages for the tokens up to `limit`, a draft included. None if they do not fit."""
+        lease, known = request.lease, len(request.tokens)
+        assert lease is not None
+        tokens = self._draft(request, lease, room, limit, spare) if limit > known else None
+        if tokens is None and self._preempt_until(
+            request, lambda: lease.reserve(min(limit, known))
+        ):
+            tokens = request.tokens
+        if tokens is None and request is self.running[0]:
+            plan.too_large.append(request)
+        if tokens is not None and lease.copy is not None:
+            plan.copies.append(lease.copy)
+        return tokens
+
+    def _stop_for_snapshot(
+        self, request: R, recurrence: Recurrence, limit: int
+    ) -> tuple[int, list[Request]]:
+        """How far a hybrid's span may go, and the requests that wait for its snapshot."""
+        end, forks = min(limit, len(request.tokens)), self._forks(request)
+        cut, awaited = recurrence.choose(end, request.resume_points([*forks.values()], end))
+        followers = [other for other, fork in forks.items() if awaited and fork >= awaited]
+        return cut if cut < end else limit, followers
 
     @staticmethod
     def _draft(request: R, lease: Lease, room: _Room, limit: int, spare: int) -> list[int] | None:
@@ -343,34 +277,17 @@ class Scheduler(Generic[R]):
         lease.commit(tokens, cached)
         return None
 
-    def _place_snapshot(self, request: R, recurrence: Recurrence, end: int) -> tuple[int, list[R]]:
-        """Where a span must end for its snapshot, and the requests that should wait for one."""
-        tokens, start, forks = request.tokens, recurrence.position, {}
-        others = [*self.running, *(entry[-1] for entry in self._queue[:_FORKS_SEEN])]
-        for other in others if start < request.prompt_length else ():
-            lease = other.lease
-            begun = lease and lease.recurrence and (lease.in_flight or lease.recurrence.slot >= 0)
-            if (
-                other is not request
-                and not begun
-                and other.tokens[start : start + 1] == tokens[start : start + 1]
-                and (other.tree, other.scope) == (request.tree, request.scope)
-                and (lease or other in self.waiting)
-            ):
-                fork = min(shared_length(tokens, other.tokens), other.resume_limit)
-                if not lease or fork > other.start:
-                    forks[other] = fork
-        is_reply = request.wants_snapshot and end == len(tokens) > request.prompt_length
-        end, awaited = recurrence.choose(end, [*forks.values()], request.wish(recurrence), is_reply)
-        return end, [other for other, fork in forks.items() if awaited and fork >= awaited]
+    def _forks(self, request: R) -> dict[Request, int]:
+        """Where the requests that run, or will soon, branch off from `request`."""
+        queued = (entry[-1] for entry in self._queue[:_FORKS_SEEN] if entry[-1] in self.waiting)
+        return request.forks_of([*self.running, *queued])
 
-    def _reserve_slot(
-        self, plan: Plan[R], request: R, lease: Lease, recurrence: Recurrence, end: int
-    ) -> bool:
+    def _reserve_slot(self, plan: Plan[R], request: R, recurrence: Recurrence, end: int) -> bool:
         """Get a slot for recurrent state, so that the pages up to `end` still fit beside it."""
 
         def fits() -> bool:
-            pages = lease.pages_needed(end) * request.tree.page_bytes
+            assert request.lease is not None
+            pages = request.lease.pages_needed(end) * request.tree.page_bytes
             slot = request.tree.slots.size * (recurrence.slot < 0)
             return pages + slot <= self._budget.available and recurrence.reserve()
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvgrove.cache.lease import Lease
-from kvgrove.cache.snapshots import NEAR
+from kvgrove.cache.resume_points import NEAR
 from kvgrove.errors import CacheFull
 from kvgrove.runtime.loop import Loop
+from kvgrove.runtime.request import Request
 from kvgrove.runtime.runner import Runner, Stored, TierCounts
-from kvgrove.runtime.scheduler import Request
 from kvgrove.tiers.blocks import BLOCK_TOKENS, Block
 from kvgrove.tiers.client import Found, TierClient
 from kvgrove.tiers.lookup import Lookup, chain_for, in_pieces

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from kvgrove.errors import InvalidRequest
 from kvgrove.runtime.loop import Loop
+from kvgrove.runtime.request import Request
 from kvgrove.runtime.runner import Runner, Stored, TierCounts, TierLink
-from kvgrove.runtime.scheduler import Request
 from kvgrove.tiers.client import TierClient
 from kvgrove.tiers.link import Link
 from kvgrove.tiers.valkey.address import Address
