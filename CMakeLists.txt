@@ -53,14 +53,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -DKVGROVE_AVX2 -mavx2 -mfma -mf16c)
   set(avx512 -DKVGROVE_AVX512 -mavx512f -mavx512bw -mavx512vl -mfma)
   add_kernels(avx2 ${avx2})
-  add_kernels(avx2_bf16 ${avx2} -DKVGROVE_BF16)  # Emulates the bf16 family, to check it.
   add_kernels(avx2_int16 ${avx2} -DKVGROVE_INT16)
   add_kernels_with("{vex} vpdpwssd %ymm0, %ymm0, %ymm0"
     avx2_vnni_int16 ${avx2} -DKVGROVE_INT16 -DKVGROVE_VNNI -mavxvnni)
   add_kernels(avx512 ${avx512})
   add_kernels(avx512_int16 ${avx512} -DKVGROVE_INT16 -DKVGROVE_VNNI -mavx512vnni)
-  add_kernels_with("vdpbf16ps %zmm0, %zmm0, %zmm0"
-    avx512_bf16 ${avx512} -DKVGROVE_BF16 -DKVGROVE_VNNI -mavx512bf16 -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
   set(int16 -DKVGROVE_NEON -DKVGROVE_INT16)
   set(armv8_2 -march=armv8.2-a)
@@ -78,7 +75,6 @@ endif()
 if(KVGROVE_CHECK)
   if(DEFINED avx512)  # AVX-512's shapes in portable code.
     add_kernels(wide -DKVGROVE_WIDE -O1)
-    add_kernels(wide_bf16 -DKVGROVE_WIDE -DKVGROVE_BF16 -O1)
     add_kernels(wide_int16 -DKVGROVE_WIDE -DKVGROVE_INT16 -O1)
   endif()
   add_executable(kvgrove_check csrc/check/main.cpp csrc/check/vnni.cpp)

@@ -30,9 +30,8 @@ constexpr int kSuperBlockSize = 256;  // Weights whose blocks' scales are quanti
 constexpr int kRunSize = 256;  // Products of int16 that are added as whole numbers.
 constexpr int kScalesBytes = kPanelWidth * sizeof(float);  // Before the codes of an int16 panel.
 
-// The targets of a family give the same bits. They multiply float32, pairs of bf16, or pairs of
-// int16.
-enum class Family { kPortable, kBf16, kInt16 };
+// The targets of a family give the same bits. They multiply float32, or pairs of int16.
+enum class Family { kPortable, kInt16 };
 
 // clang-format off
 enum class WeightType {
@@ -88,8 +87,8 @@ struct alignas(32) InputRun {
 
 struct Linear {
   Matrix matrix;
-  // Rows of floats; or of bf16, where the target multiplies bf16 pairs; or InputBlocks as
-  // [block][row]; or InputRuns as [run][row]. The stride is that of the first index.
+  // Rows of floats, or InputBlocks as [block][row], or InputRuns as [run][row]. The stride is that
+  // of the first index.
   const void* input;
   ptrdiff_t input_stride;
   float* output;
@@ -132,8 +131,7 @@ struct Row {
   bool writes;  // False where the page already holds this token.
 };
 
-// Some tokens of one head in one page, as they are outside it: rows of f16, or of bf16 in that
-// family.
+// Some tokens of one head in one page, as they are outside it: rows of f16.
 struct Slots {
   Range range;
   int head_dim;
@@ -146,7 +144,9 @@ struct Attention {
   const Row* rows;
   uint16_t* pool;  // This layer's part of page 0.
   ptrdiff_t page_stride, head_stride;
-  void* queries;  // [kv head][row][group][padded_dim], so a KV head's queries are adjacent.
+  // [kv head][row][group][padded_dim], so a KV head's queries are adjacent. An int16 query has the
+  // same room, which holds its codes and then its scale.
+  float* queries;
   ptrdiff_t queries_per_head;
   int kv_heads;
   int group;  // Query heads for each KV head.
@@ -219,7 +219,6 @@ struct Kernels {
 
   void (*embed)(const Matrix& table, int index, float scale, bool accumulate, float* row);
   void (*norm)(const float* input, int width, const NormWeights& weights, float* output);
-  void (*round_to_bf16)(const float* input, int width, uint16_t* output);
   void (*quantize)(const float* input, int width, InputBlock* output, ptrdiff_t stride);
   void (*round_to_int16)(const float* input, int width, InputRun* output, ptrdiff_t stride);
   // Turns a panel of bf16, which lies where the codes will, into one of int16.

@@ -7,7 +7,7 @@
 namespace kvgrove {
 namespace {
 
-constexpr int kMaxNormWidth = kMaxBlockRows * kMaxBlockPanels * kPanelWidth;  // A thread's scratch.
+constexpr int kScratchFloats = kMaxBlockRows * kMaxBlockPanels * kPanelWidth;  // A thread has them.
 
 void pad_to_panels(std::vector<float>& values) {
   values.resize(divide_up<size_t>(values.size(), kPanelWidth) * kPanelWidth);
@@ -70,7 +70,7 @@ void Program::check(EmbedOp& op) {
 
 void Program::check(NormOp& op) {
   const int64_t size = op.scale.size(), end = op.first + size * op.groups;
-  require(size > 0 && size <= kMaxNormWidth && op.first >= 0 && op.groups > 0 &&
+  require(size > 0 && size <= kScratchFloats && op.first >= 0 && op.groups > 0 &&
               end <= width(op.input) && (op.bias.empty() || op.bias.size() == op.scale.size()),
           "a norm does not fit its buffers");
   require(op.input == op.output || end - op.first == width(op.output),
@@ -123,6 +123,17 @@ void Program::check(ScaleOp& op) {
   check(op.input);
   check(Slice{op.output, op.first, op.input.size});
   require(op.input.buffer != op.output || op.input.first == op.first, "a copy overlaps its input");
+}
+
+void Program::check(ShiftOp& op) {
+  require(op.vector.size() == static_cast<size_t>(width(op.buffer)),
+          "a vector does not fit its buffer");
+}
+
+void Program::check(PermuteOp& op) {
+  require(op.input != op.output && op.order.size() == static_cast<size_t>(width(op.output)),
+          "a permutation does not fit its output");
+  for (int32_t column : op.order) check(Slice{op.input, column, 1});
 }
 
 void Program::check(AttendOp& op) {
@@ -191,6 +202,12 @@ void Program::check(ExpertsOp& op) {
     require(panels == experts * divide_up(out_features, kPanelWidth) &&
                 (stack.bias.empty() || stack.bias.size() == size_t{kPanelWidth} * panels),
             "an expert does not fit its output");
+    const int inputs = stack.weights.matrix.in_features;
+    const auto is_input = [&](int32_t column) { return column >= 0 && column < inputs; };
+    require(stack.order.empty() ||
+                (inputs <= kScratchFloats && stack.order.size() == size_t{1} * experts * inputs &&
+                 std::all_of(stack.order.begin(), stack.order.end(), is_input)),
+            "an order of inputs does not fit its experts");
   };
   for (const Stack* stack : {&op.gate, &op.up}) {
     check_stack(*stack, op.down.weights.matrix.in_features);

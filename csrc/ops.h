@@ -78,6 +78,18 @@ struct ScaleOp {
   bool accumulate = false;
 };
 
+// Adds a vector to every row of a buffer.
+struct ShiftOp {
+  int buffer;
+  std::vector<float> vector;
+};
+
+// output[i] = input[order[i]]
+struct PermuteOp {
+  int input, output;
+  std::vector<int32_t> order;
+};
+
 struct RotaryOp {
   int output;
   std::vector<float> frequencies;
@@ -124,6 +136,8 @@ struct DeltaNetOp {
 struct Stack {
   Weights weights;
   std::vector<float> bias;
+  // [expert][column of the matrix]: the input that the column multiplies. Empty if in order.
+  std::vector<int32_t> order = {};
 };
 
 struct ExpertsOp {
@@ -142,7 +156,7 @@ struct TapOp {
   int number = 0;  // The program sets it.
 };
 
-using Op = std::variant<EmbedOp, NormOp, LinearOp, GateOp, ScaleOp, RotaryOp, AttendOp, ConvOp,
-                        DeltaNetOp, ExpertsOp, TapOp>;
+using Op = std::variant<EmbedOp, NormOp, LinearOp, GateOp, ScaleOp, ShiftOp, PermuteOp, RotaryOp,
+                        AttendOp, ConvOp, DeltaNetOp, ExpertsOp, TapOp>;
 
 }  // namespace kvgrove

@@ -14,8 +14,7 @@ struct ProbeSize {
 };
 
 // Logits, their normalizers and a draw from each row. Only `tokens` may change them.
-// A `hybrid` has the recurrent ops, experts and the remaining types too. The other model must never
-// change: the bf16 family's name has a digest of its results.
+// A `hybrid` has the recurrent ops, experts and the remaining types too.
 std::vector<float> probe(const Kernels& kernels, ProbeSize size, bool hybrid = false);
 
 }  // namespace kvgrove

@@ -85,6 +85,8 @@ class Program {
   void check(LinearOp& op);
   void check(GateOp& op);
   void check(ScaleOp& op);
+  void check(ShiftOp& op);
+  void check(PermuteOp& op);
   void check(RotaryOp& op);
   void check(AttendOp& op);
   void check(ConvOp& op);

@@ -10,8 +10,8 @@
 
 namespace kvgrove {
 namespace targets {
-extern const Kernels portable, avx2, avx2_bf16, avx2_int16, avx2_vnni_int16, avx512, avx512_bf16,
-    avx512_int16, neon, neon_int16, neon_dot_int16, neon_i8mm_int16;
+extern const Kernels portable, avx2, avx2_int16, avx2_vnni_int16, avx512, avx512_int16, neon,
+    neon_int16, neon_dot_int16, neon_i8mm_int16;
 }
 
 namespace {
@@ -31,22 +31,18 @@ bool has(unsigned word, Bits... bits) {
 }
 
 void add_targets(std::vector<const Kernels*>& found) {
-  const Cpuid basic(1, 0), more(7, 0), most(7, 1);
+  const Cpuid basic(1, 0), more(7, 0);
   if (!has(basic.c, 12, 27, 28, 29) || !has(more.b, 5)) return;  // FMA, OSXSAVE, AVX, F16C; AVX2.
   unsigned saved, unused;  // The registers that the system saves.
   asm volatile("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
   if (!has(saved, 1, 2)) return;
-  found.insert(found.end(), {&targets::avx2, &targets::avx2_bf16, &targets::avx2_int16});
+  found.insert(found.end(), {&targets::avx2, &targets::avx2_int16});
 #if defined(KVGROVE_HAS_AVX2_VNNI_INT16)
-  if (has(most.a, 4)) found.push_back(&targets::avx2_vnni_int16);
+  if (has(Cpuid(7, 1).a, 4)) found.push_back(&targets::avx2_vnni_int16);
 #endif
   if (!has(more.b, 16, 30, 31) || !has(saved, 5, 6, 7)) return;  // AVX-512 F, BW and VL.
   found.push_back(&targets::avx512);
-  if (!has(more.c, 11)) return;  // VNNI.
-#if defined(KVGROVE_HAS_AVX512_BF16)
-  if (has(most.a, 5)) found.push_back(&targets::avx512_bf16);
-#endif
-  found.push_back(&targets::avx512_int16);
+  if (has(more.c, 11)) found.push_back(&targets::avx512_int16);  // VNNI.
 }
 
 #elif defined(KVGROVE_HAS_NEON)

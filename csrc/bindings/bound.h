@@ -35,8 +35,9 @@ std::vector<T> copy(const Array<const T>& array) {
   return {array.data(), array.data() + array.size()};
 }
 
-inline std::vector<float> copy(const std::optional<Vector>& array) {
-  return array ? copy<float>(*array) : std::vector<float>{};
+template <class T>
+std::vector<T> copy(const std::optional<Array<const T>>& array) {
+  return array ? copy<T>(*array) : std::vector<T>{};
 }
 
 template <class T, class... Traits>

@@ -144,7 +144,6 @@ NB_MODULE(_core, module) {
       .value("iq3_s", WeightType::kIQ3_S);
   nb::enum_<Family>(module, "Family")
       .value("portable", Family::kPortable)
-      .value("bf16", Family::kBf16)
       .value("int16", Family::kInt16);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)

@@ -9,6 +9,7 @@ namespace {
 
 using Columns = std::array<int, 3>;
 using MaybeVector = std::optional<Vector>;
+using MaybeOrder = std::optional<Array<const int32_t>>;
 
 Slice slice(const Columns& columns) { return {columns[0], columns[1], columns[2]}; }
 
@@ -57,8 +58,8 @@ void bind_row_ops(nb::class_<Program>& program) {
       "norm",
       [](Program& self, int input, int output, Vector scale, MaybeVector bias, float epsilon,
          bool centered, int first, int groups, bool accumulate) {
-        self.add(NormOp{input, output, copy<float>(scale), copy(bias), epsilon, centered, first,
-                        groups, accumulate});
+        self.add(NormOp{input, output, copy<float>(scale), copy<float>(bias), epsilon, centered,
+                        first, groups, accumulate});
       },
       "input"_a, "output"_a, "scale"_a, "bias"_a.none(), "epsilon"_a, "centered"_a, "first"_a = 0,
       "groups"_a = 1, "accumulate"_a = false);
@@ -67,8 +68,8 @@ void bind_row_ops(nb::class_<Program>& program) {
       [](Program& self, const BoundMatrix& matrix, int input, int output, MaybeVector bias,
          Activation activation, bool gated, bool accumulate, float scale, int addend, int first,
          float softcap) {
-        self.add(LinearOp{matrix.weights, input, output, copy(bias), activation, gated, accumulate,
-                          scale, addend, first, softcap});
+        self.add(LinearOp{matrix.weights, input, output, copy<float>(bias), activation, gated,
+                          accumulate, scale, addend, first, softcap});
       },
       "matrix"_a, "input"_a, "output"_a, "bias"_a.none(), "activation"_a, "gated"_a, "accumulate"_a,
       "scale"_a = 1.0f, "addend"_a = kNoBuffer, "first"_a = 0, "softcap"_a = 0.0f,
@@ -81,6 +82,12 @@ void bind_row_ops(nb::class_<Program>& program) {
                           bool accumulate) {
     self.add(ScaleOp{slice(input), output, first, factor, accumulate});
   });
+  program.def("shift", [](Program& self, int buffer, Vector vector) {
+    self.add(ShiftOp{buffer, copy<float>(vector)});
+  });
+  program.def("permute", [](Program& self, int input, int output, Array<const int32_t> order) {
+    self.add(PermuteOp{input, output, copy<int32_t>(order)});
+  });
   program.def(
       "rotary",
       [](Program& self, int output, Vector frequencies, float scale) {
@@ -92,13 +99,13 @@ void bind_row_ops(nb::class_<Program>& program) {
       [](Program& self, const BoundMatrix& gate, const BoundMatrix& up, const BoundMatrix& down,
          MaybeVector gate_bias, MaybeVector up_bias, MaybeVector down_bias, int input, int router,
          int output, int top_k, bool renormalize, Vector scales, Activation activation, float alpha,
-         float limit, bool accumulate) {
+         float limit, bool accumulate, MaybeOrder gate_up_order, MaybeOrder down_order) {
         self.add(ExpertsOp{input,
                            router,
                            output,
-                           {gate.weights, copy(gate_bias)},
-                           {up.weights, copy(up_bias)},
-                           {down.weights, copy(down_bias)},
+                           {gate.weights, copy<float>(gate_bias), copy<int32_t>(gate_up_order)},
+                           {up.weights, copy<float>(up_bias), copy<int32_t>(gate_up_order)},
+                           {down.weights, copy<float>(down_bias), copy<int32_t>(down_order)},
                            top_k,
                            {activation, alpha, limit},
                            renormalize,
@@ -107,7 +114,8 @@ void bind_row_ops(nb::class_<Program>& program) {
       },
       "gate"_a, "up"_a, "down"_a, "gate_bias"_a.none(), "up_bias"_a.none(), "down_bias"_a.none(),
       "input"_a, "router"_a, "output"_a, "top_k"_a, "renormalize"_a, "scales"_a, "activation"_a,
-      "alpha"_a, "limit"_a, "accumulate"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
+      "alpha"_a, "limit"_a, "accumulate"_a, "gate_up_order"_a = nb::none(),
+      "down_order"_a = nb::none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
       nb::keep_alive<1, 4>());
   program.def("tap", [](Program& self, int input) { self.add(TapOp{input}); });
 }
@@ -119,7 +127,7 @@ void bind_ops_with_state(nb::class_<Program>& program) {
          int output, int rotary, int layer, int window, float scale, MaybeVector sinks,
          float growth, int period, MaybeVector key_centers) {
         self.add(AttendOp{slice(queries), slice(keys), slice(values), output, rotary, layer, window,
-                          scale, copy(sinks), growth, period, copy(key_centers)});
+                          scale, copy<float>(sinks), growth, period, copy<float>(key_centers)});
       },
       "queries"_a, "keys"_a.none(), "values"_a.none(), "output"_a, "rotary"_a, "layer"_a,
       "window"_a, "scale"_a, "sinks"_a = nb::none(), "growth"_a = 0.0f, "period"_a = 1,
@@ -128,7 +136,7 @@ void bind_ops_with_state(nb::class_<Program>& program) {
       "conv",
       [](Program& self, Columns input, int output, Vector weights, MaybeVector bias,
          Activation activation, int64_t state_offset) {
-        self.add(ConvOp{slice(input), output, copy<float>(weights), copy(bias), activation,
+        self.add(ConvOp{slice(input), output, copy<float>(weights), copy<float>(bias), activation,
                         state_offset});
       },
       "input"_a, "output"_a, "weights"_a, "bias"_a.none(), "activation"_a, "state_offset"_a);

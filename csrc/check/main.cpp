@@ -10,7 +10,7 @@
 #include "vnni.h"
 
 namespace kvgrove::targets {
-extern const Kernels wide, wide_bf16, wide_int16, avx2_int16, avx2_vnni_int16;
+extern const Kernels wide, wide_int16, avx2_int16, avx2_vnni_int16;
 }
 
 namespace {
@@ -18,8 +18,7 @@ namespace {
 using namespace kvgrove;
 
 // By family, of the plain model and of the hybrid. They change only with the arithmetic's version.
-constexpr uint32_t kHashes[][2] = {
-    {0x787d8ad4, 0xa48026d1}, {0xd573c17a, 0x320a616e}, {0x5f0f51ee, 0x394b30e4}};
+constexpr uint32_t kHashes[][2] = {{0x787d8ad4, 0xa48026d1}, {0x5f0f51ee, 0x394b30e4}};
 constexpr int kTokens = 320;  // More than a segment.
 
 uint32_t hash(const std::vector<float>& values) {
@@ -41,9 +40,7 @@ bool report(const Kernels& target, const char* model, uint32_t own, bool passed)
 
 bool check(const Kernels& target, bool hybrid) {
   const uint32_t own = hash(probe(target, {kTokens, kTokens, 1}, hybrid));
-  // A CPU's own bf16 products need only agree with themselves.
-  const bool free_to_differ = std::strcmp(target.name, "avx512_bf16") == 0;
-  bool passed = own && (free_to_differ || own == kHashes[static_cast<int>(target.family)][hybrid]);
+  bool passed = own == kHashes[static_cast<int>(target.family)][hybrid];
   for (const ProbeSize size : {ProbeSize{kTokens, 1, 1}, {kTokens, 11, 3}, {kTokens, 101, 2}}) {
     passed = passed && hash(probe(target, size, hybrid)) == own;
   }
@@ -72,7 +69,7 @@ int main() {
   std::vector<const Kernels*> all = supported_targets();
   int failures = !check_emulated_vnni(all);
 #if defined(KVGROVE_HAS_WIDE)
-  all.insert(all.end(), {&targets::wide, &targets::wide_bf16, &targets::wide_int16});
+  all.insert(all.end(), {&targets::wide, &targets::wide_int16});
 #endif
   for (const Kernels* target : all) failures += !check(*target, false) + !check(*target, true);
   return failures > 0;

@@ -109,7 +109,7 @@ void multiply_as(const Linear& linear, Range rows, Panels panels, float* scratch
     return finish_panels(linear, rows, panels, scratch);
   }
   using Weight = typename Format::Weight;
-  const auto* input = static_cast<const typename Format::Input*>(linear.input);
+  const auto* input = static_cast<const float*>(linear.input);
   const ptrdiff_t stride = linear.input_stride;
   for_k_blocks(linear, rows, panels, scratch, 0, kPanelWidth * sizeof(Weight),
                [&](auto count, int row, const uint8_t* panel, int k, int length, float* sums,
@@ -153,8 +153,6 @@ void multiply(const Linear& linear, Range rows, Panels panels, float* scratch) {
     finish_panels(linear, rows, panels, scratch);
   } else if constexpr (kInt16Dots) {
     multiply_int16(linear, rows, panels, scratch);
-  } else if constexpr (kBf16Dots) {
-    multiply_as<Bf16PairFormat>(linear, rows, panels, scratch);
   } else {
     multiply_as<Bf16Format>(linear, rows, panels, scratch);
   }

@@ -68,12 +68,6 @@ KVGROVE_INLINE Vec soft_cap(Vec x, float cap) {
   return cap - gate(splat(2 * cap), x * (2 * kLog2E / cap));
 }
 
-// To nearest, ties to even.
-KVGROVE_INLINE Halves to_bf16(Vec x) {
-  const Bits bits = (Bits)x;
-  return __builtin_convertvector((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16, Halves);
-}
-
 // To nearest, ties to even. Saturates at 65504, so a large key stays finite. NaN stays NaN.
 KVGROVE_INLINE Halves to_f16(Vec x) {
 #if defined(KVGROVE_AVX2)

@@ -10,13 +10,6 @@
 namespace kvgrove {
 namespace {
 
-// What a query is made of. One of int16 has the room of floats: its codes, and then its scale.
-#ifdef KVGROVE_BF16
-using QueryUnit = uint16_t;
-#else
-using QueryUnit = float;
-#endif
-
 // Most that a key's or value's code may be, as powers of two, and what all of a query's may add up
 // to. Rounding may add half to each of the query's.
 constexpr int kKeyBits = 13, kValueBits = 15;
@@ -46,8 +39,8 @@ KVGROVE_INLINE Vec load_scales(const uint8_t* exponents) {
   return (Vec)(load_bytes(exponents) << 23);
 }
 
-KVGROVE_INLINE QueryUnit* query_at(const Attention& a, int kv_head, int query) {
-  return static_cast<QueryUnit*>(a.queries) + (kv_head * a.queries_per_head + query) * a.padded_dim;
+KVGROVE_INLINE float* query_at(const Attention& a, int kv_head, int query) {
+  return a.queries + (kv_head * a.queries_per_head + query) * a.padded_dim;
 }
 
 // Null unless the layer's keys are centered.
@@ -58,7 +51,7 @@ KVGROVE_INLINE const float* center_of(const Attention& a, int kv_head, int segme
 }
 
 // What each score of an int16 query lacks, where the keys lack `center`.
-KVGROVE_INLINE float center_score(const QueryUnit* query, const float* center, int dim) {
+KVGROVE_INLINE float center_score(const float* query, const float* center, int dim) {
   const auto* codes = reinterpret_cast<const uint16_t*>(query);
   return load<float>(codes + dim) * sum_over(0, dim, [&](int i) {
            const Bits words = __builtin_convertvector(load<Halves>(codes + i), Bits);
@@ -158,7 +151,7 @@ void rotate_head(const Attention& a, const float* head, const float* cos_sin, in
   for (int i = a.head_dim; i < a.padded_dim; ++i) out[i] = 0;
 }
 
-KVGROVE_INLINE void store_query(float* head, int dim, float scale, QueryUnit* query) {
+KVGROVE_INLINE void store_query(float* head, int dim, float scale, float* query) {
   if constexpr (kInt16Dots) {
     float sizes[kMaxHeadDim];
     const float total = sum_over(0, dim, [&](int i) {
@@ -173,10 +166,7 @@ KVGROVE_INLINE void store_query(float* head, int dim, float scale, QueryUnit* qu
       store(codes + i, low_halves(to_int16(load(head + i), splat(1 / unit))));
     store(codes + dim, unit);
   } else {
-    for (int i = 0; i < dim; i += kLanes) {
-      const Vec scaled = load(head + i) * scale;
-      kBf16Dots ? store(query + i, to_bf16(scaled)) : store(query + i, scaled);
-    }
+    for (int i = 0; i < dim; i += kLanes) store(query + i, load(head + i) * scale);
   }
 }
 
@@ -190,9 +180,7 @@ void store_row(const Attention& a, int row, const Heads& heads) {
   const Row& place = a.rows[row];
   if (!place.writes || !heads.keys) return;
   const auto round_head = [&](uint16_t* rounded) {
-    for (int i = 0; i < a.padded_dim; i += kLanes) {
-      store(rounded + i, kBf16Dots ? to_bf16(load(head + i)) : to_f16(load(head + i)));
-    }
+    for (int i = 0; i < a.padded_dim; i += kLanes) store(rounded + i, to_f16(load(head + i)));
   };
   for (int h = 0; h < a.kv_heads; ++h) {
     Token token;

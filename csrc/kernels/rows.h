@@ -25,10 +25,6 @@ void norm(const float* input, int width, const NormWeights& weights, float* outp
   for (int i = width; i < padded; ++i) output[i] = 0;
 }
 
-void round_to_bf16(const float* input, int width, uint16_t* output) {
-  for (int i = 0; i < width; i += kLanes) store(output + i, to_bf16(load(input + i)));
-}
-
 void apply_gate(const Gating& gating, const float* input, const float* gate, float* output) {
   const Gating g = gating;  // A copy, which the stores below cannot alias.
   const Vec only = activate(g.activation, splat(*gate));

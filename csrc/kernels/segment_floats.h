@@ -1,4 +1,4 @@
-// The sums of a tile of queries over one segment, in the portable and the bf16 family.
+// The sums of a tile of queries over one segment, in the portable family.
 //
 // A slot that a query cannot see never reaches one of its sums, as it may hold anything, NaN
 // included.
@@ -9,23 +9,8 @@
 namespace kvgrove {
 namespace {
 
-#ifdef KVGROVE_BF16
-using KvFormat = Bf16PairFormat;
-#else
-using KvFormat = F16Format;
-#endif
-using KvInput = KvFormat::Input;
-
-// Returns them as they were stored.
-KVGROVE_INLINE Vec store_weights(KvInput* to, Vec weights) {
-  if constexpr (!kBf16Dots) return store(to, weights), weights;
-  const Bits rounded = ((Bits)weights + 0x8000u) >> 16;
-  store(to, __builtin_convertvector(rounded, Halves));
-  return low_bf16(rounded);
-}
-
-// Turns a row's scores into weights, and puts their top and total in `extra`.
-KVGROVE_INLINE void softmax(float* scores, Range slots, KvInput* weights, float* extra) {
+// Turns a row's scores into weights in place, and puts their top and total in `extra`.
+KVGROVE_INLINE void softmax(float* scores, Range slots, float* extra) {
   const int begin = slots.begin / kSumWidth * kSumWidth, end = round_up(slots.end, kSumWidth);
   for (int i = begin; i < slots.begin; ++i) scores[i] = -kInfinity;
   for (int i = slots.end; i < end; ++i) scores[i] = -kInfinity;
@@ -42,7 +27,8 @@ KVGROVE_INLINE void softmax(float* scores, Range slots, KvInput* weights, float*
       raise_two(run);
       KVGROVE_UNROLL
       for (int i = 0; i < count.value; ++i) {
-        totals[i % kSumVecs] += store_weights(weights + done + i * kLanes, run[i]);
+        store(scores + done + i * kLanes, run[i]);
+        totals[i % kSumVecs] += run[i];
       }
     }
   };
@@ -51,37 +37,26 @@ KVGROVE_INLINE void softmax(float* scores, Range slots, KvInput* weights, float*
   extra[1] = reduce(totals, [](auto a, auto b) { return a + b; });
 }
 
-// Adds weights[kRows][slots] times the values of `slots` to `states`. With bf16 pairs, an odd
-// bound must be the end of what the rows see: a pair split in two would sum in another order.
-template <class Format, int kRows>
+// Adds weights[kRows][slots] times the values of `slots` to `states`.
+template <int kRows>
 __attribute__((noinline)) void add_values(const Attention& a, int kv_head, const int32_t* pages,
-                                          Range slots, const KvInput* weights, float* states) {
+                                          Range slots, const float* weights, float* states) {
   constexpr int kColumns = tile_columns(kRows);
   const int stride = a.padded_dim + kStateExtra;
   for (int column = 0; column < a.padded_dim; column += kColumns) {
     const int inside = column % kPanelWidth;
-    const int offset = (a.padded_dim + column - inside) * kPageSize + inside * kKvStep;
+    const int offset = (a.padded_dim + column - inside) * kPageSize + inside;
     const auto values_at = [&](unsigned slot) {
       return keys_of(a, pages[slot / kPageSize], kv_head) + offset + slot % kPageSize * kPanelWidth;
     };
     Tile<kRows, kColumns / kLanes> tile(states + column, stride, true);
-    int slot = slots.begin;
-    if constexpr (Format::kStep == 2) {
-      if (slot % 2)
-        Format::add(tile, weights + slot - 1, kScoreStride, values_at(slot - 1), ~0xffffu);
-      slot += slot % 2;
-    }
-    for (const int whole = slots.end - slots.end % kKvStep; slot < whole;) {
-      const int end = lesser(whole, (slot / kPageSize + 1) * kPageSize);
+    for (int slot = slots.begin; slot < slots.end;) {
+      const int end = lesser(slots.end, (slot / kPageSize + 1) * kPageSize);
       const uint16_t* values = values_at(slot);
 #pragma GCC unroll 2
-      for (; slot < end; slot += kKvStep, values += kKvStep * kPanelWidth) {
-        Format::add(tile, weights + slot, kScoreStride, values);
+      for (; slot < end; ++slot, values += kPanelWidth) {
+        F16Format::add(tile, weights + slot, kScoreStride, values);
       }
-    }
-    if constexpr (Format::kStep == 2) {
-      if (slot < slots.end)
-        Format::add(tile, weights + slot, kScoreStride, values_at(slot), 0xffffu);
     }
     tile.write(states + column, stride);
   }
@@ -98,21 +73,21 @@ class SegmentSums {
         views_(views),
         states_(states) {}
 
-  void take_queries(const QueryUnit* queries, int /*count*/) { queries_ = queries; }
+  void take_queries(const float* queries, int /*count*/) { queries_ = queries; }
 
   // Queries `first` and on, against the keys of the segment's page with this index.
   template <int kRows>
   KVGROVE_INLINE void score(int first, const uint16_t* keys, int page, Lookahead ahead) {
     const int dim = a_.padded_dim;
-    multiply_panel<KvFormat, kRows>(queries_ + first * dim, dim, keys, dim,
-                                    scores_[first] + page * kPageSize, kScoreStride, false, ahead);
+    multiply_panel<F16Format, kRows>(queries_ + first * dim, dim, keys, dim,
+                                     scores_[first] + page * kPageSize, kScoreStride, false, ahead);
   }
 
   KVGROVE_INLINE void weigh(int count, bool /*uniform*/) {
     for (int i = 0; i < count; ++i) {
       if (!views_[i].pages) continue;
       for (int d = 0; d < a_.padded_dim; d += kLanes) store(states_ + i * stride_ + d, Vec{});
-      softmax(scores_[i], views_[i].slots, weights(i), states_ + i * stride_ + a_.padded_dim);
+      softmax(scores_[i], views_[i].slots, states_ + i * stride_ + a_.padded_dim);
     }
   }
 
@@ -121,8 +96,8 @@ class SegmentSums {
     const auto add = [&](int i, int rows, Range slots) {
       if (slots.begin >= slots.end) return;
       with_rows(rows, [&](auto count) {
-        add_values<KvFormat, count.value>(a_, kv_head_, views_[i].pages, slots, weights(i),
-                                          states_ + i * stride_);
+        add_values<count.value>(a_, kv_head_, views_[i].pages, slots, weights(i),
+                                states_ + i * stride_);
       });
     };
     if (uniform) return add(0, run.end, {0, kSegmentSize});
@@ -135,7 +110,6 @@ class SegmentSums {
     for (int i = run.begin; i < run.end; ++i) {
       common = {greater(common.begin, own(i).begin), lesser(common.end, own(i).end)};
     }
-    common = {round_up(common.begin, kKvStep), common.end - common.end % kKvStep};
     if (common.begin >= common.end) {
       for (int i = run.begin; i < run.end; ++i) add(i, 1, own(i));
       return;
@@ -148,17 +122,13 @@ class SegmentSums {
   void finish(int /*count*/, bool /*uniform*/) {}
 
  private:
-#ifdef KVGROVE_BF16
-  KvInput* weights(int i) { return &weights_[0][0] + i * kScoreStride; }
-  alignas(64) uint16_t weights_[kTileRows][kScoreStride];
-#else
-  KvInput* weights(int i) { return &scores_[0][0] + i * kScoreStride; }
-#endif
+  const float* weights(int i) const { return &scores_[0][0] + i * kScoreStride; }
+
   alignas(64) float scores_[kTileRows][kScoreStride];
   const Attention& a_;
   const int kv_head_, stride_;
   const View* views_;
-  const QueryUnit* queries_ = nullptr;
+  const float* queries_ = nullptr;
   float* states_;
 };
 

@@ -24,7 +24,7 @@ class SegmentSums {
         states_(states) {}
 
   // Copies them to rows of a fixed stride, which a tile reaches from one register.
-  KVGROVE_INLINE void take_queries(const QueryUnit* queries, int count) {
+  KVGROVE_INLINE void take_queries(const float* queries, int count) {
     const int dim = a_.padded_dim;
     for (int i = 0; i < count; ++i, queries += dim) {
       for (int d = 0; d < dim; d += 2 * kLanes) store(queries_[i] + d, load(queries + d / 2));

@@ -17,7 +17,6 @@ const Kernels KVGROVE_TARGET = {
     kStreams,
     embed,
     norm,
-    round_to_bf16,
     quantize,
     round_to_int16,
     convert_panel,

@@ -70,7 +70,6 @@ struct Tile {
 // A format adds kStep values of k to a tile. Weight (k, column) is at k * kPanelWidth +
 // column * kStep, for k a multiple of kStep.
 struct F32Format {
-  using Input = float;
   using Weight = float;
   static constexpr int kStep = 1;
   template <class T>
@@ -80,7 +79,6 @@ struct F32Format {
 };
 
 struct F16Format {
-  using Input = float;
   using Weight = uint16_t;
   static constexpr int kStep = 1;
   template <class T>
@@ -90,7 +88,6 @@ struct F16Format {
 };
 
 struct Bf16Format {
-  using Input = float;
   using Weight = uint16_t;
   static constexpr int kStep = 2;
   template <class T>
@@ -100,19 +97,6 @@ struct Bf16Format {
     asm("" : "+r"(w));
     tile.add_floats(x + 1, stride,
                     [&](int vec) { return high_bf16(load<Bits>(w + vec * kLanes * 2)); });
-  }
-};
-
-struct Bf16PairFormat {
-  using Input = uint16_t;
-  using Weight = uint16_t;
-  static constexpr int kStep = 2;
-  template <class T>
-  static KVGROVE_INLINE void add(T& tile, const uint16_t* x, ptrdiff_t stride, const uint16_t* w,
-                                 uint32_t keep = 0xffffffffu) {
-    tile.add([&](int row) { return splat_bits(load<uint32_t>(x + row * stride)); },
-             [&](int vec) { return load<Bits>(w + vec * kLanes * 2) & keep; },
-             [](Bits a, Bits b, Vec sum) { return fused_pairs(a, b, sum); });
   }
 };
 
@@ -170,7 +154,7 @@ struct NoLookahead {
 
 // out[kRows][kPanelWidth] = x[kRows][length] times panel, continuing from `out` if `resume`.
 template <class Format, int kRows>
-__attribute__((noinline)) void multiply_panel(const typename Format::Input* x, ptrdiff_t stride,
+__attribute__((noinline)) void multiply_panel(const float* x, ptrdiff_t stride,
                                               const typename Format::Weight* panel, int length,
                                               float* out, ptrdiff_t out_stride, bool resume,
                                               Lookahead& lookahead) {
@@ -204,7 +188,7 @@ KVGROVE_INLINE void prefetch_pair(const Weight* weights) {
 template <class Format, int kPanels>
 __attribute__((noinline)) void stream_row(const Linear& linear, Panels panels, float* sums) {
   const int length = linear.matrix.in_features;
-  const auto* x = static_cast<const typename Format::Input*>(linear.input);
+  const auto* x = static_cast<const float*>(linear.input);
   const auto* w = static_cast<const typename Format::Weight*>(linear.matrix.data);
   w += ptrdiff_t{panels.first} * length * kPanelWidth;
   const ptrdiff_t apart = ptrdiff_t{panels.step} * length * kPanelWidth;

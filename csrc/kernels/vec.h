@@ -27,14 +27,12 @@ constexpr int kLanes = 8, kTileRows = 6, kAccumulators = 12;
 constexpr int kLanes = 4, kTileRows = 6, kAccumulators = 24;
 #endif
 
-#if defined(KVGROVE_BF16)
-constexpr Family kFamily = Family::kBf16;
-#elif defined(KVGROVE_INT16)
+#if defined(KVGROVE_INT16)
 constexpr Family kFamily = Family::kInt16;
 #else
 constexpr Family kFamily = Family::kPortable;
 #endif
-constexpr bool kBf16Dots = kFamily == Family::kBf16, kInt16Dots = kFamily == Family::kInt16;
+constexpr bool kInt16Dots = kFamily == Family::kInt16;
 
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
@@ -150,15 +148,6 @@ KVGROVE_INLINE Vec load_f16(const void* from) {
   const Bits size = (half & 0x7fffu) << 13;
   const Bits finite = (Bits)((Vec)size * 0x1p112f);
   return (Vec)((size >= 0x0f800000u ? size | 0x7f800000u : finite) | (half & 0x8000u) << 16);
-#endif
-}
-
-// Adds the products of two bf16 pairs, the high halves first, as VDPBF16PS does.
-KVGROVE_INLINE Vec fused_pairs(Bits a, Bits b, Vec sum) {
-#if defined(KVGROVE_AVX512) && defined(KVGROVE_BF16)
-  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-#else
-  return fused(low_bf16(a), low_bf16(b), fused(high_bf16(a), high_bf16(b), sum));
 #endif
 }
 

@@ -77,13 +77,11 @@ void Step::run(const AttendOp& op) {
 }
 
 void Step::narrow_queries(const Attention& attention) {
-  const size_t query_bytes = attention.padded_dim * (kernels_.family == Family::kBf16 ? 2 : 4);
-  const size_t row_bytes = attention.group * query_bytes;
+  const size_t row = size_t{1} * attention.group * attention.padded_dim;
   for (int head = 0; head < attention.kv_heads; ++head) {
-    char* queries = static_cast<char*>(attention.queries);
-    queries += head * attention.queries_per_head * query_bytes;
+    float* queries = attention.queries + head * attention.queries_per_head * attention.padded_dim;
     for (size_t to = 0; to < wanted_.size(); ++to) {
-      std::memmove(queries + to * row_bytes, queries + wanted_[to] * row_bytes, row_bytes);
+      std::memmove(queries + to * row, queries + wanted_[to] * row, row * sizeof(float));
     }
   }
 }

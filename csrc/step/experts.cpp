@@ -37,6 +37,16 @@ void route(const ExpertsOp& op, const float* logits, int* chosen, float* weights
   }
 }
 
+// `input` in the order of one expert's columns. If that differs, the result lies in `scratch`.
+const float* in_order(const Stack& stack, int expert, const float* input, float* scratch) {
+  if (stack.order.empty()) return input;
+  const int count = stack.weights.matrix.in_features;
+  const int32_t* order = &stack.order[size_t{1} * expert * count];
+  for (int i = 0; i < count; ++i) scratch[i] = input[order[i]];
+  std::fill_n(scratch + count, -count & (kPanelWidth - 1), 0.0f);
+  return scratch;
+}
+
 // Pairs of a row and one of its experts, sorted by expert. A pair's number is row * top_k + i.
 class Gathering {
  public:
@@ -130,28 +140,35 @@ void Step::run_experts(const ExpertsOp& op, Range rows) {
   const ptrdiff_t inner_stride = padded_stride(2 * padded_inner), result_stride = stride(op.output);
   // What `down` reads and writes takes the place of what `gate` and `up` read and wrote.
   float* inputs = work(0, pairs * std::max(gate_form.row_floats(), down_form.row_floats()));
-  float* up_inputs = up_form == gate_form ? inputs : work(1, pairs * up_form.row_floats());
+  const bool same_inputs = up_form == gate_form && op.up.order == op.gate.order;
+  float* up_inputs = same_inputs ? inputs : work(1, pairs * up_form.row_floats());
   float* results = work(2, pairs * std::max(inner_stride, result_stride));
 
-  for_each(count, 4, [&](int row, float*) {
-    const auto gather = [&](const InputForm& form, float* area) {
-      const InputForm::Place first = gathering.place(form, area, row * top_k);
-      form.write(row_of(op.input, rows.begin + row), first);
-      for (int i = 1; i < top_k; ++i)
-        form.copy(first, gathering.place(form, area, row * top_k + i));
+  for_each(count, 4, [&](int row, float* scratch) {
+    const auto gather = [&](const Stack& stack, const InputForm& form, float* area) {
+      const float* input = row_of(op.input, rows.begin + row);
+      for (int first = row * top_k, pair = first; pair < first + top_k; ++pair) {
+        const InputForm::Place place = gathering.place(form, area, pair);
+        if (pair > first && stack.order.empty()) {
+          form.copy(gathering.place(form, area, first), place);
+        } else {
+          form.write(in_order(stack, chosen[pair], input, scratch), place);
+        }
+      }
     };
-    gather(gate_form, inputs);
-    if (up_inputs != inputs) gather(up_form, up_inputs);
+    gather(op.gate, gate_form, inputs);
+    if (!same_inputs) gather(op.up, up_form, up_inputs);
   });
   Round in(kernels_, gathering, workers_.threads());
   in.add(op.gate, gate_form, inputs, results, inner_stride);
   in.add(op.up, up_form, up_inputs, results + padded_inner, inner_stride);
   in.run(workers_);
 
-  for_each(pairs, 16, [&](int pair, float*) {
+  for_each(pairs, 16, [&](int pair, float* scratch) {
     float* gates = results + gathering.sorted(pair) * inner_stride;
     kernels_.apply_glu(op.glu, padded_inner, gates, gates + padded_inner);
-    down_form.write(gates, gathering.place(down_form, inputs, pair));
+    down_form.write(in_order(op.down, chosen[pair], gates, scratch),
+                    gathering.place(down_form, inputs, pair));
   });
   Round out(kernels_, gathering, workers_.threads());
   out.add(op.down, down_form, inputs, results, result_stride);

@@ -20,9 +20,6 @@ InputForm::InputForm(const Kernels& kernels, const Matrix& matrix)
     kind_ = Kind::kRuns;
     units_ = divide_up(in_features_, kRunSize);
     unit_floats_ = sizeof(InputRun) / sizeof(float);
-  } else if (matrix.type == WeightType::kBf16 && kernels.family == Family::kBf16) {
-    kind_ = Kind::kBf16;
-    unit_floats_ = padded_stride(in_features_ / 2);
   } else {
     kind_ = Kind::kFloats;
     unit_floats_ = padded_stride(in_features_);
@@ -35,8 +32,6 @@ void InputForm::write(const float* input, Place place) const {
     kernels_.quantize(input, in_features_, reinterpret_cast<InputBlock*>(to), place.rows);
   } else if (kind_ == Kind::kRuns) {
     kernels_.round_to_int16(input, in_features_, reinterpret_cast<InputRun*>(to), place.rows);
-  } else if (kind_ == Kind::kBf16) {
-    kernels_.round_to_bf16(input, in_features_, reinterpret_cast<uint16_t*>(to));
   } else {
     std::copy_n(input, in_features_, to);
   }
@@ -50,9 +45,7 @@ void InputForm::copy(Place from, Place to) const {
 
 void InputForm::feed(Linear& linear, const float* area, int rows) const {
   linear.input = area;
-  linear.input_stride = kind_ == Kind::kFloats ? unit_floats_
-                        : kind_ == Kind::kBf16 ? unit_floats_ * 2
-                                               : rows;
+  linear.input_stride = is_float() ? unit_floats_ : rows;
 }
 
 LinearTasks::LinearTasks(const Kernels& kernels, const Linear& linear, int rows, int threads)
@@ -87,9 +80,7 @@ void LinearTasks::plan_blocks(int threads) {
     rows_ = Blocks(rows_.total, rows_.size / 2, kTileMultiple);
   }
   const bool int16 = matrix.type == WeightType::kInt16;
-  const bool pairs =
-      int16 || (matrix.type == WeightType::kBf16 && kernels_.family == Family::kBf16);
-  const int k_limit = is_quantized(matrix.type) ? matrix.in_features : kBlockFeatures * (1 + pairs);
+  const int k_limit = is_quantized(matrix.type) ? matrix.in_features : kBlockFeatures * (1 + int16);
   linear_.k_block = int16 ? kRunSize : matrix.in_features;
   if (int64_t{rows_.size} * matrix.in_features > int64_t{kBlockRows} * k_limit) {
     // Each block of the input is then loaded once for several panels.

@@ -26,7 +26,7 @@ class InputForm {
   void feed(Linear& linear, const float* area, int rows) const;
 
  private:
-  enum class Kind { kFloats, kBf16, kRuns, kBlocks };
+  enum class Kind { kFloats, kRuns, kBlocks };
 
   float* unit_at(Place place, size_t unit) const {
     return place.area + (unit * place.rows + place.row) * unit_floats_;

@@ -108,6 +108,21 @@ void Step::run(const ScaleOp& op) {
   });
 }
 
+void Step::run(const ShiftOp& op) {
+  for_rows(32, [&](int row) {
+    float* values = row_of(op.buffer, row);
+    for (size_t i = 0; i < op.vector.size(); ++i) values[i] += op.vector[i];
+  });
+}
+
+void Step::run(const PermuteOp& op) {
+  for_rows(16, [&](int row) {
+    const float* input = row_of(op.input, row);
+    float* output = row_of(op.output, row);
+    for (size_t i = 0; i < op.order.size(); ++i) output[i] = input[op.order[i]];
+  });
+}
+
 void Step::run(const RotaryOp& op) {
   const size_t half = op.frequencies.size();
   for_rows(8, [&](int row) {

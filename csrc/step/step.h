@@ -36,6 +36,8 @@ class Step {
   void run(const NormOp& op);
   void run(const GateOp& op);
   void run(const ScaleOp& op);
+  void run(const ShiftOp& op);
+  void run(const PermuteOp& op);
   void run(const RotaryOp& op);
   void run(const TapOp& op);
   void narrow();
