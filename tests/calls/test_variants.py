@@ -104,8 +104,10 @@ def test_a_variant_never_touches_the_base_models_state(
         assert base.tree() == tree
         variant.clear()
         variant.logits(random_ids(50, seed=1))
+        computed = variant.stats().computed_tokens
 
-    assert (base.tree(), base.stats()) == (tree, stats)
+    assert (base.tree(), base.stats().memory_used) == (tree, stats.memory_used)
+    assert base.stats().computed_tokens == stats.computed_tokens + computed
     with work(base) as afterwards:
         logits = base.logits(context + [7])  # noqa: RUF005
     assert afterwards.computed == 1

@@ -3,7 +3,9 @@
 import copy
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -15,6 +17,7 @@ from kvgrove.checks import refuse, unwrap, whole_number
 from kvgrove.errors import InvalidRequest
 from kvgrove.models.adapter import Adapter, read_adapter
 from kvgrove.models.ops import MOST_LAYERS
+from kvgrove.models.steering import Steering, follow_layers, read_steering, steering_digest
 from kvgrove.text.tokenizer import Tokenizer
 
 
@@ -32,6 +35,9 @@ class Backend(Protocol):
 
     def launch(self, batch: Batch) -> Callable[[], Results]:
         """Start a step. Returns a function that waits for its results."""
+
+    def lens(self, states: NDArray[np.float32]) -> NDArray[np.float32]:
+        """What the final norm and the head make of up to `max_rows` hidden states."""
 
     def copy_page(self, source: int, target: int) -> None: ...
 
@@ -91,25 +97,53 @@ class LoadOptions:
 
 @dataclass(frozen=True)
 class Variant:
-    """One way to run the loaded weights. The loaded engine is the one with every layer."""
+    """One way to run the loaded weights: which layers, and what is added to them."""
 
     layers: tuple[int, ...]
     rope_scaling: Mapping[str, Any] | None
     adapter: Adapter | None = None
+    steering: Steering = field(default_factory=dict)
 
-    def changed(self, layers: Any, adapter: Any, rope_scaling: Any) -> "Variant":
-        """This with the keywords of `Engine.variant`. What is None stays as it is."""
+    def changed(
+        self, layers: Any = None, adapter: Any = None, rope_scaling: Any = None, steer: Any = None
+    ) -> "Variant":
+        """A copy with the keywords of `Engine.variant` applied. None keeps what this one has."""
+        places = range(len(self.layers)) if layers is None else self._read_places(unwrap(layers))
         return Variant(
-            self.layers if layers is None else self._pick_layers(unwrap(layers)),
+            tuple(self.layers[place] for place in places),
             self.rope_scaling if rope_scaling is None else read_rope_scaling(rope_scaling),
             self.adapter if adapter is None else read_adapter(adapter),
+            follow_layers(self.steering, places)
+            if steer is None
+            else read_steering(steer, len(places)),
         )
 
-    def _pick_layers(self, layers: Any) -> tuple[int, ...]:
+    def fingerprint_parts(self) -> dict[str, str]:
+        """What the variant adds to a fingerprint. The backend adds RoPE, as it resolves it."""
+        parts = {"layers": describe_layers(self.layers)}
+        if self.adapter is not None:
+            parts["adapter"] = self.adapter.digest
+        if self.steering:
+            parts["steer"] = steering_digest(self.steering)
+        return parts
+
+    def differences(self, layer_count: int) -> list[str]:
+        """In words, how it differs from the plain model, which has `layer_count` layers."""
+        found = []
+        if self.layers != tuple(range(layer_count)):
+            found.append(f"layers {describe_layers(self.layers)}")
+        if self.adapter is not None:
+            found.append(f"adapter {str(self.adapter.path.parent)!r}")
+        if self.steering:
+            found.append(f"steered at {describe_layers(list(self.steering))}")
+        if self.rope_scaling is not None:
+            found.append(f"rope_scaling {self.rope_scaling}")
+        return found
+
+    def _read_places(self, layers: Any) -> list[int]:
         if not isinstance(layers, Sequence) or not 1 <= len(layers) <= MOST_LAYERS:
             raise refuse("layers", layers, f"a list of 1 to {MOST_LAYERS} layer numbers")
-        last = len(self.layers) - 1
-        return tuple(self.layers[whole_number("Each of layers", n, 0, last)] for n in layers)
+        return [whole_number("Each of layers", n, 0, len(self.layers) - 1) for n in layers]
 
 
 class LoadedModel(Protocol):
@@ -123,10 +157,11 @@ class LoadedModel(Protocol):
     layer_count: int
     chunk_size: int  # The default.
     context_bytes: int  # The state of one full context.
+    source: Path | None  # The folder or the GGUF file. None for a model that the caller loaded.
 
     @property
     def watch(self) -> Callable[[], object] | None:
-        """For a model that its owner can change: a function whose result changes with it."""
+        """For a model that its owner can change: a function whose result changes if it may have."""
 
     def free_and_total_memory(self) -> tuple[int, int]:
         """Where the state will be."""
@@ -136,6 +171,15 @@ class LoadedModel(Protocol):
 
     def check_weights(self) -> None:
         """Raise StateError if they are no longer the ones that were loaded."""
+
+
+def describe_layers(layers: Sequence[int]) -> str:
+    """Spell a list of layers in runs, like "0-19,10-29"."""
+    runs = (
+        [layer for _, layer in run]
+        for _, run in groupby(enumerate(layers), lambda pair: pair[1] - pair[0])
+    )
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def key_centers(backend: Backend, tokens: int) -> dict[int, NDArray[np.float32]]:

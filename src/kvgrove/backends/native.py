@@ -3,7 +3,9 @@
 import os
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from kvgrove.backends import identity
 from kvgrove.backends.base import Backend, LoadOptions, Variant, check_context, key_centers
@@ -12,11 +14,14 @@ from kvgrove.checkpoint import Checkpoint, open_checkpoint
 from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.checkpoint.folder import ADAPTER_CONFIG
 from kvgrove.checkpoint.quantized import BLOCKS
+from kvgrove.checkpoint.rounding import KINDS
 from kvgrove.checkpoint.tensor import as_float32
+from kvgrove.errors import InvalidRequest
 from kvgrove.models import build_model
 from kvgrove.models.adapter import COMPARED_ROWS, Adapter
 from kvgrove.models.lowering import lower
-from kvgrove.models.ops import LOGITS, Embed, Linear, Model, matrices_of
+from kvgrove.models.ops import LOGITS, Embed, Linear, Model, Op, matrices_of
+from kvgrove.models.tensors import StoredPart
 from kvgrove.text.gguf import read_tokenizer
 
 
@@ -26,13 +31,16 @@ class LoadedNatively(ABC):
     exact = True
     watch = None
     kernels: str
+    source: Path | None
     arithmetic: str
 
     def __init__(self, model: str | os.PathLike[str], options: LoadOptions) -> None:
         scaling, asked = options.rope_scaling, options.context_size
         check = partial(build_model, tensors=(), rope_scaling=scaling)
-        with open_checkpoint(model, check, options.revision) as checkpoint:
-            self._path = checkpoint.path.absolute()
+        with open_checkpoint(
+            model, check, options.revision, needs_tokenizer=options.tokenizer is None
+        ) as checkpoint:
+            self.source = self._path = checkpoint.path.absolute()
             self._config, self._names = checkpoint.config, identity.distinct_names(checkpoint)
             plan = build_model(self._config, self._names, scaling, asked)
             check_context(asked, plan.context_size, plan.rope)
@@ -46,7 +54,7 @@ class LoadedNatively(ABC):
         if (self._path / ADAPTER_CONFIG).exists():
             warnings.warn(
                 f"{self._path} holds an adapter beside the model, which transformers would apply "
-                "and kvgrove does not. To apply it, use engine.variant(adapter=that folder).",
+                "and kvgrove does not. To apply it, give adapter=that folder.",
                 RuntimeWarning,
                 stacklevel=4,
             )
@@ -101,3 +109,18 @@ class LoadedNatively(ABC):
                     RuntimeWarning,
                     stacklevel=5,
                 )
+
+
+def rounded_type(op: Op, parts: Sequence[StoredPart], quantize: str | None) -> str | None:
+    """The type that `quantize` rounds an op's matrix to."""
+    if quantize is None:
+        return None
+    for part in parts:
+        if part.dtype in BLOCKS:
+            raise InvalidRequest(
+                f"quantize={quantize!r} does not apply: the model is quantised already "
+                f"({part.name} is {part.dtype.upper()}). Leave the keyword out."
+            )
+    # Four bits cost the most accuracy in the embedding and the output head.
+    is_head = isinstance(op, Linear) and op.output == LOGITS
+    return KINDS["int8" if is_head or isinstance(op, Embed) else quantize]

@@ -1,6 +1,7 @@
 """What the model makes of a prompt's own tokens: `logits`, `logprobs` and `hidden_states`."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -17,18 +18,41 @@ Floats = NDArray[np.float32]
 
 
 def logits(
-    instance: Instance, prompts: Prompts, last: int | None, progress: bool
+    instance: Instance,
+    prompts: Prompts,
+    last: int | None,
+    progress: bool,
+    layers: Iterable[int] | None = None,
 ) -> Floats | list[Floats]:
-    """The logits after each prompt, or after each of its `last` tokens."""
+    """The logits after each prompt, or after each of its `last` tokens, by layer if asked."""
+    final = len(instance.variant.layers)
+    numbers = [] if layers is None else _layer_numbers(layers, final)
+    inner = [number for number in numbers if number != final]
     prompts.check(lambda prompt: _check(instance, prompt, last))
-    count = 1 if last is None else last
+    count = 1 if last is None else int(last)
     works = (
-        LastLogits(instance.tree, p.tokens, p.scope, int(count), instance.vocab_size)
+        LastLogits(instance.tree, p.tokens, p.scope, count, instance.vocab_size, inner)
         for p in prompts
     )
     done = run_each(instance, works, progress, len(prompts))
-    results = [work.values[0] if last is None else work.values for work in done]
+    found = (_lens(instance, work, numbers, final) if numbers else work.values for work in done)
+    results = [values[..., 0, :] if last is None else values for values in found]
     return results if prompts.is_batch else results[0]
+
+
+def _lens(instance: Instance, work: LastLogits, numbers: list[int], final: int) -> Floats:
+    """The logit lens, as [layers, tokens, vocab]. The `final` number has the model's own logits."""
+    values = np.empty((len(numbers), *work.values.shape), np.float32)
+    is_final = np.array(numbers) == final
+    values[is_final] = work.values
+    if work.hidden:
+        states = np.stack(work.hidden, axis=1).reshape(-1, work.hidden[0].shape[1])
+        flat, step = values.reshape(-1, instance.vocab_size), instance.backend.max_rows
+        rows = np.flatnonzero(np.repeat(~is_final, len(work.hidden)))
+        for first in range(0, len(rows), step):  # Other requests get their turn in between.
+            lens = partial(instance.backend.lens, states[first : first + step])
+            flat[rows[first : first + step]] = instance.call(lens)
+    return values
 
 
 def hidden_states(

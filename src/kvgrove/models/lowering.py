@@ -8,6 +8,7 @@ from typing import Literal
 from kvgrove.batch import Paged, Recurrent, StateLayout
 from kvgrove.errors import InvalidRequest
 from kvgrove.models import ops
+from kvgrove.models.steering import Steering, check_steering
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Lowered:
     state: tuple[Paged | Recurrent | None, ...]  # For each layer of the list.
     layer_starts: tuple[int, ...]  # Each layer's first instruction, and then the closing's.
 
+    @property
+    def closing(self) -> tuple[Instruction, ...]:
+        """The final norm and the head."""
+        return self.instructions[self.layer_starts[-1] :]
+
     def layout(self, dtype: Literal["f16", "bf16"]) -> StateLayout:
         return StateLayout(self.state, dtype)
 
@@ -40,7 +46,9 @@ class Lowered:
         return sum(map(math.prod, list(shapes.values())[:before]))
 
 
-def lower(model: ops.Model, layers: Sequence[int] | None = None) -> Lowered:
+def lower(
+    model: ops.Model, layers: Sequence[int] | None = None, steering: Steering | None = None
+) -> Lowered:
     """Lower `layers`, or else all. Each entry has state of its own, also where a layer repeats.
 
     A layer that shares keys and values reads those of the last entry before it that is its source.
@@ -49,9 +57,17 @@ def lower(model: ops.Model, layers: Sequence[int] | None = None) -> Lowered:
     state = tuple(_state_of(model.layers[layer]) for layer in layers)
     buffers = _Buffers()
     instructions = [buffers.bind(op) for op in model.opening]
-    starts, latest = [], {}
-    for slot, layer in enumerate(layers):
+    starts: list[int] = []
+    latest = {}
+    check_steering(steering or {}, model.hidden_size)
+
+    def reach_hidden_state() -> None:
+        if steering and len(starts) in steering:
+            instructions.append(buffers.bind(ops.Steer(steering[len(starts)])))
         starts.append(len(instructions))
+
+    for slot, layer in enumerate(layers):
+        reach_hidden_state()
         latest[layer] = slot
         for op in model.layers[layer]:
             source = op.shares if isinstance(op, ops.Attend) and op.shares is not None else layer
@@ -69,7 +85,7 @@ def lower(model: ops.Model, layers: Sequence[int] | None = None) -> Lowered:
         raise InvalidRequest(
             f"layers must have one of the model's layers with attention, which are {attending}."
         )
-    starts.append(len(instructions))
+    reach_hidden_state()
     instructions += map(buffers.bind, model.closing)
     widths = tuple(width for _, width in buffers.numbers)
     return Lowered(tuple(instructions), widths, state, tuple(starts))
@@ -115,6 +131,8 @@ def _output_width(op: ops.Op) -> int:
             return op.matrix.out_features
         case ops.Gate() | ops.Conv():
             return op.input.size
+        case ops.Steer():
+            return len(op.vector)
         case ops.Rotary():
             return 2 * len(op.frequencies)
         case ops.Attend():

@@ -9,6 +9,9 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 Activation = Literal["none", "silu", "gelu_tanh", "sigmoid"]
 
 RESIDUAL = "residual"
@@ -137,6 +140,14 @@ class Scale:
     factor: Vector
 
 
+@dataclass(frozen=True, eq=False)
+class Steer:
+    """Adds a vector to the residual at every position. Only `lower` places this op."""
+
+    vector: NDArray[np.float32]
+    output: str = RESIDUAL
+
+
 @dataclass(frozen=True)
 class Rotary:
     """RoPE's table: scale * cos(position * frequency) for each frequency, then the sines."""
@@ -259,7 +270,7 @@ class Experts:
     scale: float = 1
 
 
-Op = Embed | Norm | Linear | Gate | Scale | Rotary | Attend | Conv | DeltaNet | Experts
+Op = Embed | Norm | Linear | Gate | Scale | Steer | Rotary | Attend | Conv | DeltaNet | Experts
 
 
 @dataclass(frozen=True)
@@ -280,6 +291,11 @@ class Model:
     @property
     def ops(self) -> list[Op]:
         return [*self.opening, *(op for layer in self.layers for op in layer), *self.closing]
+
+    @property
+    def hidden_size(self) -> int:
+        [head] = matrices_of(self.closing[-1])
+        return head.in_features
 
     @property
     def tensor_names(self) -> set[str]:

@@ -181,19 +181,29 @@ class Pinning(Prefill):
 
 
 class LastLogits(Work):
-    """Keeps the whole logits after each of the `last` tokens."""
+    """Keeps the whole logits after each of the `last` tokens, and the hidden states of `layers`."""
 
     def __init__(
-        self, tree: Tree, tokens: Sequence[int], scope: Hashable, last: int, vocab_size: int
+        self,
+        tree: Tree,
+        tokens: Sequence[int],
+        scope: Hashable,
+        last: int,
+        vocab_size: int,
+        layers: Sequence[int] = (),
     ) -> None:
         super().__init__(tree, tokens, scope, last)
         self.values = np.empty((last, vocab_size), np.float32)
+        self.hidden: list[NDArray[np.float32]] = []  # For each token, [layers, hidden size].
+        self._layers = layers
 
     def _extra(self, position: int) -> Extra:
-        return Extra(logits=True)
+        return Extra(logits=True, layers=self._layers)
 
     def _keep(self, position: int, answer: Answer, best: int) -> None:
         self.values[position - self.stop_row] = answer.logits
+        if answer.hidden is not None:
+            self.hidden.append(answer.hidden.copy())
 
 
 class HiddenStates(Work):

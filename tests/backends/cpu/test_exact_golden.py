@@ -29,13 +29,6 @@ PORTABLE = {
         "gpt2": "0fa6e4ebe2506e2c",
     }
 }
-# A CPU's own bf16 dot products need only agree with themselves. The emulation pins the rest.
-OTHER_FAMILIES = {
-    1: {
-        ("avx2_bf16", "llama"): "1d9d21b272f979cf",
-        ("avx2_bf16", "llama-wide"): "82c06ec32c6d5642",
-    }
-}
 INT16 = {
     1: {
         "llama": "29088d0277506ff5",
@@ -117,11 +110,11 @@ def test_int16_is_the_default_and_each_of_its_targets_has_the_same_state(
 @pytest.mark.parametrize(
     ("cpu", "for_pairs", "for_floats"),
     [
-        ("avx2 avx2_bf16 avx2_int16", "avx2_int16", "avx2"),
+        ("avx2 avx2_int16", "avx2_int16", "avx2"),
         ("avx2 avx2_int16 avx2_vnni_int16", "avx2_vnni_int16", "avx2"),
         ("avx2 avx2_int16 avx512", "avx2_int16", "avx512"),
         (
-            "avx2 avx2_int16 avx2_vnni_int16 avx512 avx512_bf16 avx512_int16",
+            "avx2 avx2_int16 avx2_vnni_int16 avx512 avx512_int16",
             "avx512_int16",
             "avx512",
         ),
@@ -139,16 +132,6 @@ def test_each_kind_of_cpu_gets_its_target(monkeypatch, cpu, for_pairs, for_float
 
 
 if "avx2" in _core.supported_targets():
-
-    @pytest.mark.parametrize(("target", "shape"), OTHER_FAMILIES[ARITHMETIC_VERSION])
-    def test_other_families_have_their_own_bits(new_engine, tiny_model, monkeypatch, target, shape):
-        monkeypatch.setenv("KVGROVE_ISA", target)
-        folder = tiny_model(**SHAPES[shape])
-        engine, portable = new_engine(folder), new_engine(folder, precision="portable")
-
-        assert hash_of_results(engine, 600) == OTHER_FAMILIES[ARITHMETIC_VERSION][target, shape]
-        assert hash_of_results(portable, 600) == PORTABLE[ARITHMETIC_VERSION][shape]
-        assert engine.fingerprint != portable.fingerprint
 
     def test_int16_kernels_that_give_wrong_numbers_are_not_used(new_engine, monkeypatch):
         trial = targets._trial

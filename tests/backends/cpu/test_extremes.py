@@ -9,7 +9,7 @@ from tests.support.checks import assert_same_bits
 PANEL, NONE = _core.PANEL_WIDTH, _core.NO_BUFFER
 PLAIN = None, _core.Activation.none, False, False
 # Of the largest possible result. A sum that wraps is off by about 1.
-TOLERANCE = {_core.Family.portable: 1e-5, _core.Family.int16: 1e-3, _core.Family.bf16: 2e-2}
+TOLERANCE = {_core.Family.portable: 1e-5, _core.Family.int16: 1e-3}
 
 
 @pytest.fixture(params=_core.supported_targets())

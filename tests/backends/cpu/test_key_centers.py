@@ -1,14 +1,12 @@
 """Key biases as large as Qwen2.5's, which the int16 family keeps out of the stored keys."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from kvgrove import _core
+from kvgrove.backends.cpu import key_centers
 from tests.backends.cpu.test_exact_golden import INT16_TARGETS, hash_of_results
 from tests.support.checks import assert_same_bits, work
-from tests.support.commands import run_here
 from tests.support.families import copy_model, float32_model, logits_of, mean_kl, read_config
 from tests.support.tiny import random_ids, write_tiny
 
@@ -26,7 +24,6 @@ def enlarge(bias, head_dim):
 @pytest.fixture(autouse=True)
 def default_arithmetic(monkeypatch):
     monkeypatch.delenv("KVGROVE_ISA", raising=False)
-    monkeypatch.delenv("KVGROVE_CENTER_KEYS", raising=False)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +42,7 @@ def error_of(engine, folder):
 
 def test_large_biases_cost_little_accuracy(new_engine, biased, monkeypatch):
     centered = error_of(new_engine(biased), biased)
-    monkeypatch.setenv("KVGROVE_CENTER_KEYS", "0")
+    monkeypatch.setattr(key_centers, "_LARGE", np.inf)
 
     assert centered < 1e-5
     assert error_of(new_engine(biased), biased) > 100 * centered
@@ -71,7 +68,7 @@ def test_with_windows_sinks_scaled_rope_and_none(
     rope = {**read_config(plain)["rope_parameters"], "rope_theta": 1e6}
     folder = copy_model(plain, tmp_path / "copy", lambda c: c | {"rope_parameters": rope}, weights)
     centered = error_of(new_engine(folder), folder)
-    monkeypatch.setenv("KVGROVE_CENTER_KEYS", "0")
+    monkeypatch.setattr(key_centers, "_LARGE", np.inf)
 
     assert centered < most
     assert error_of(new_engine(folder), folder) > 10 * centered
@@ -113,36 +110,20 @@ def test_only_large_biases_change_a_fingerprint(new_engine, biased, tiny_model, 
         return np.array([engine.fingerprint for engine in (*engines, portable, variant)])
 
     centered = fingerprints()
-    monkeypatch.setenv("KVGROVE_CENTER_KEYS", "0")
+    monkeypatch.setattr(key_centers, "_LARGE", np.inf)
 
     assert list(fingerprints() == centered) == [True, False, True, True]
 
 
 def test_state_with_whole_keys_is_computed_again(new_engine, biased, tmp_path, monkeypatch):
     engine = new_engine(biased)
-    monkeypatch.setenv("KVGROVE_CENTER_KEYS", "0")
-    new_engine(biased).context(IDS[:300]).save(tmp_path / "state")
-    monkeypatch.delenv("KVGROVE_CENTER_KEYS")
+    with monkeypatch.context() as patch:
+        patch.setattr(key_centers, "_LARGE", np.inf)
+        new_engine(biased).context(IDS[:300]).save(tmp_path / "state")
     with pytest.warns(RuntimeWarning, match="centered keys"):
         engine.restore(tmp_path / "state")
 
     assert_same_bits(engine.logits(IDS), new_engine(biased).logits(IDS))
-
-
-@pytest.mark.filterwarnings("ignore::kvgrove.LowMassWarning")
-def test_a_fill_begun_with_whole_keys_goes_on_so(biased, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("form.txt").write_text("Review: {review}\nStars: {stars:1..5}\n")
-    Path("rows.csv").write_text("review\ngood\nbad\n")
-    fill = ["fill", "-m", str(biased), "form.txt", "rows.csv", "--no-cache-dir", "-o", "out.csv"]
-    monkeypatch.setenv("KVGROVE_CENTER_KEYS", "0")
-    run_here(fill)
-    whole = Path("out.csv").read_bytes()
-    Path("out.csv").write_bytes(whole[:-5])
-    monkeypatch.delenv("KVGROVE_CENTER_KEYS")
-
-    assert "Going on with keys that are not centered" in run_here([*fill, "--resume"]).err
-    assert Path("out.csv").read_bytes() == whole
 
 
 def test_transformers_gives_and_takes_whole_keys(new_engine, biased):

@@ -178,5 +178,19 @@ def test_every_target_of_a_family_runs_a_hybrid_to_the_same_bits():
         own = np.float32(target.probe(64, 64, 1, hybrid=True))
         assert np.isfinite(own).all()
         assert_same_bits(np.float32(target.probe(64, 5, 3, hybrid=True)), own)
-        if target.family is not _core.Family.bf16:  # CPUs need not round those alike.
-            assert_same_bits(own, results.setdefault(target.family, own))
+        assert_same_bits(own, results.setdefault(target.family, own))
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda program: program.shift(0, np.ones(5, np.float32)),
+        lambda program: program.permute(0, 0, np.int32([0, 1, 2, 3])),
+        lambda program: program.permute(0, 1, np.int32([0, 1, 2])),
+        lambda program: program.permute(0, 1, np.int32([0, 1, 2, 4])),
+        lambda program: program.permute(0, 1, np.int32([0, 1, 2, -1])),
+    ],
+)
+def test_a_shift_or_a_permutation_must_fit_its_buffers(add):
+    with pytest.raises(ValueError, match=r"does not fit|outside"):
+        add(_core.Program(_core.Target("portable"), [4, 4], []))

@@ -69,9 +69,9 @@ def test_a_hybrid_decodes_as_it_scores_and_restores_its_snapshot(
 def test_a_type_decodes_as_on_the_cpu(card_engine, kind):
     import torch
 
-    from kvgrove.backends.cpu.quant_layout import dequantize
     from kvgrove.backends.cuda.kernels.rows import embed
     from kvgrove.backends.cuda.weights import Piece
+    from kvgrove.backends.quant_layout import dequantize
     from kvgrove.models.ops import Matrix
     from tests.support.gguf_files import random_blocks
 

@@ -64,7 +64,7 @@ def past(model):
 
 
 @pytest.mark.parametrize("options", [{}, {"family": "gpt2"}, {"head_dim": 10}], ids=str)
-@pytest.mark.parametrize("target", ["portable", "avx2_bf16", "avx2_int16"])
+@pytest.mark.parametrize("target", ["portable", "avx2_int16"])
 def test_state_continues_on_the_other_side(new_engine, tiny_model, monkeypatch, options, target):
     if target in kvgrove._core.supported_targets():
         monkeypatch.setenv("KVGROVE_ISA", target)

@@ -119,24 +119,48 @@ def test_a_change_of_hooks_or_weights_drops_the_cache(new_engine, model, tokeniz
     engine = new_engine(model, tokenizer=tokenizer)
     variant, mlp = engine.variant(layers=[0, 1]), model.model.layers[0].mlp
 
-    def assert_current():
+    def assert_current(recomputed=1):
         for each in (engine, variant):
             with work(each) as cold:
                 assert_close(each.logits(PROMPT)[None], logits_of(model, PROMPT, last=1))
             with work(each) as warm:
                 each.hidden_states(PROMPT)
-            assert (cold.computed, warm.computed) == (len(PROMPT), 1)
+            assert (cold.computed, warm.computed) == (len(PROMPT), recomputed)
 
     assert_current()
     with engine.context(PROMPT).pin():
         with mlp.register_forward_hook(lambda module, inputs, output: output * 3):
-            assert_current()
+            assert_current(len(PROMPT))
         assert_current()
     with mlp.register_forward_pre_hook(lambda module, inputs: (-inputs[0],)):
-        assert_current()
-        with torch.no_grad():
-            mlp.up_proj.weight.mul_(2)
-        assert_current()
+        assert_current(len(PROMPT))
+    with torch.no_grad():
+        mlp.up_proj.weight.mul_(2)
+    assert_current()
+    model(torch.tensor([PROMPT], device=DEVICE), output_hidden_states=True)  # It leaves hooks.
+    engine.clear()
+    variant.clear()
+    assert_current()
+
+
+@pytest.mark.parametrize("by", ["hook", "peft"])
+def test_a_strength_that_changes_between_calls_shows_in_each(new_engine, model, tokenizer, by):
+    import peft
+
+    strength = {"default": 0}
+    if by == "hook":
+        mlp = model.model.layers[0].mlp
+        mlp.register_forward_hook(lambda module, inputs, output: output * strength["default"])
+    else:
+        peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False))
+        strength = model.model.layers[0].self_attn.v_proj.scaling
+    engine, found = new_engine(model, tokenizer=tokenizer), []
+
+    for strength["default"] in (0, 2, 4):
+        found.append(engine.logprobs(PROMPT).sum())
+        assert_close(engine.logits(PROMPT, last=5), logits_of(model, PROMPT, last=5))
+
+    assert len(set(found)) == 3
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.bfloat16, 0.05), (torch.float16, 0.01)])

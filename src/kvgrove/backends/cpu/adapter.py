@@ -35,11 +35,12 @@ def pack_adapter(
                 ups[-1][columns] = pair.b * np.float32(pair.scale)
                 downs.append(pair.a)
         down, up = np.vstack(downs), np.hstack(ups)
-        loras[op] = LoraBranch(_pack(down), _pack(up), len(down), len(up))
+        loras[op] = LoraBranch(pack_floats(down), pack_floats(up), len(down), len(up))
     return loras
 
 
-def _pack(matrix: NDArray[np.float32]) -> _core.Matrix:
+def pack_floats(matrix: NDArray[np.float32]) -> _core.Matrix:
+    """A matrix of [outputs, inputs] as the core takes it."""
     out_features, in_features = matrix.shape
     padded = np.pad(matrix, ((0, -out_features % _PANEL), (0, in_features % 2)))
     panels = padded.reshape(-1, _PANEL, padded.shape[1]).transpose(0, 2, 1).flatten()

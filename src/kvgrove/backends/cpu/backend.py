@@ -12,14 +12,25 @@ from kvgrove.backends.cpu import key_centers
 from kvgrove.backends.cpu.adapter import pack_adapter
 from kvgrove.backends.cpu.panels import whole_panels
 from kvgrove.backends.cpu.pool import Pool
-from kvgrove.backends.cpu.program import build_program
+from kvgrove.backends.cpu.program import build_lens, build_program
 from kvgrove.backends.cpu.targets import choose_kernels
 from kvgrove.backends.cpu.weights import Weights
-from kvgrove.batch import DRAW_COLUMNS, DRAWN, PAGE_SIZE, SPAN_COLUMNS, Asks, Batch, Paged, Results
+from kvgrove.batch import (
+    DRAW_COLUMNS,
+    DRAWN,
+    PAGE_SIZE,
+    SPAN_COLUMNS,
+    Asks,
+    Batch,
+    Paged,
+    Results,
+    Scan,
+)
 from kvgrove.checkpoint import Checkpoint
 from kvgrove.models.adapter import Adapter
 from kvgrove.models.lowering import lower
-from kvgrove.models.ops import RESIDUAL, Model
+from kvgrove.models.ops import Model
+from kvgrove.models.steering import Steering
 from kvgrove.sampling import Logits, answer, rows_on_host
 
 _SLOT_COLUMNS = [SPAN_COLUMNS.index(name) for name in ("state_in", "state_out", "save_slot")]
@@ -37,12 +48,11 @@ class CpuModel:
         quantize: str | None = None,
     ) -> None:
         self.model = model
-        self.weights = Weights(model, checkpoint, quantize, widen=portable)
+        self.weights = Weights(model, checkpoint, quantize)
         self.target, self.arithmetic = choose_kernels(self.weights.suit_pairs and not portable)
         if self.weights.spread:
-            self.arithmetic += ", mixed types"
+            self.arithmetic += ", types side by side"
         self.weights.read(self.target, threads)
-        self.centers_keys = key_centers.is_wanted(self.target)
         self.workers = _core.Workers(threads)
         self.has_backend = False
         self._logits = np.empty((0, whole_panels(model.vocab_size)), np.float32)
@@ -63,20 +73,20 @@ class CpuBackend:
         memory: int,
         model: Model | None = None,
         adapter: Adapter | None = None,
+        steering: Steering | None = None,
     ) -> None:
         """`model` may replace the loaded one with another over the same weights."""
         model = model or shared.model
-        lowered = lower(model, layers)
-        self.layout = lowered.layout("bf16" if shared.target.family is _core.Family.bf16 else "f16")
+        self._lowered = lowered = lower(model, layers, steering)
+        self.layout = lowered.layout("f16")
         self.max_rows, self.overlaps = rows_on_host(model.vocab_size), False
         self.shared = shared
         loras = {} if adapter is None else pack_adapter(adapter, model, shared.weights)
-        self._centers = (
-            key_centers.find(lowered, shared.weights.vectors) if shared.centers_keys else {}
-        )
+        is_int16 = shared.target.family is _core.Family.int16
+        self._centers = key_centers.find(lowered, shared.weights.vectors) if is_int16 else {}
         tables = {slot: each.table(model.context_size) for slot, each in self._centers.items()}
         self._program = build_program(lowered, shared.weights, shared.target, loras, tables)
-        self._hidden_size = lowered.widths[lowered.instructions[-1].buffers[RESIDUAL]]
+        self._loras, self._hidden_size = loras, model.hidden_size
         # The int16 family's scales are not counted, so `memory` holds as many tokens on every CPU.
         paged = [each for each in lowered.state if isinstance(each, Paged)]
         self.page_bytes = 4 * PAGE_SIZE * sum(kv.heads * whole_panels(kv.head_dim) for kv in paged)
@@ -112,6 +122,16 @@ class CpuBackend:
         by_layer = {layer: hidden[:, index] for index, layer in enumerate(taps)}
         results = answer(asks, logits, shared.target.draw, by_layer)
         return lambda: results
+
+    def lens(self, states: NDArray[np.float32]) -> NDArray[np.float32]:
+        shared, count, vocab = self.shared, len(states), self.shared.model.vocab_size
+        program = build_lens(self._lowered, shared.weights, shared.target, self._loras, states)
+        # It has no attention, so it never reads these pages.
+        pages, pool = np.zeros(-(-count // PAGE_SIZE), np.int32), np.empty(0, np.uint16)
+        spans = np.array([[0, count, count, 0, len(pages), *Scan()]], np.int32)
+        logits = np.empty((count, whole_panels(vocab)), np.float32)
+        program.run(shared.workers, np.arange(count, dtype=np.int32), spans, pages, pool, logits)
+        return logits[:, :vocab]
 
     def copy_page(self, source: int, target: int) -> None:
         self._copy_pages([(source, target)])
@@ -152,7 +172,7 @@ class CpuBackend:
 
     def close(self) -> None:
         """Free the memory now: a closed engine may stay referenced for long."""
-        del self.pool, self.snapshots, self._program, self.shared
+        del self.pool, self.snapshots, self._program, self._loras, self.shared
 
     def _copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
         pairs = np.array(copies, np.int32)

@@ -5,7 +5,6 @@ less a center, which is those pairs as they are in the middle of the segment, an
 query's product with the center back in floats. Any center gives the same scores but for rounding.
 """
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -24,13 +23,9 @@ _LARGE = 32  # Below this, a bias costs a mean KL of less than 1e-5.
 _MOST_SEGMENTS = 4096  # Later ones take the last center.
 
 
-def is_wanted(target: _core.Target) -> bool:
-    return target.family is _core.Family.int16 and os.environ.get("KVGROVE_CENTER_KEYS") != "0"
-
-
 @dataclass(frozen=True)
 class KeyCenters:
-    """One layer's."""
+    """The centers of one layer's keys."""
 
     bias: Floats  # [head][dimension], with zeros for the pairs that turn fast.
     rotary: ops.Rotary | None

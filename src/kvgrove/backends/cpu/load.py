@@ -25,7 +25,9 @@ class LoadedOnCpu(LoadedNatively):
 
     def _open_backend(self, plan: Model, variant: Variant, memory: int) -> Backend:
         try:
-            return CpuBackend(self._native, variant.layers, memory, plan, variant.adapter)
+            return CpuBackend(
+                self._native, variant.layers, memory, plan, variant.adapter, variant.steering
+            )
         except (MemoryError, OSError) as error:
             raise Error(
                 f"The system would not reserve memory={memory:,} bytes, as each engine and variant "

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from kvgrove import _core
 from kvgrove.backends.cpu.panels import Piece, PlacedPart, whole_panels
-from kvgrove.backends.cpu.quant_layout import REARRANGED
 from kvgrove.checkpoint.quantized import BLOCKS
 from kvgrove.models import ops
 from kvgrove.models.tensors import StoredPart
@@ -20,22 +19,25 @@ class Packing:
     """A matrix as pieces of one type each, side by side in `column_count` packed columns.
 
     Two types cannot share a panel. Where they would, the matrix is `spread`: each of its `groups`
-    of outputs starts a panel of its own. With `widen` it becomes f32 instead, if it has only types
-    that precision="portable" has always widened. `rounded` is a type to round it to.
+    of outputs starts a panel of its own. A mix of float types becomes f32 instead. `rounded` is a
+    type to round the matrix to, and `input_order` is what `tensors.input_order` gives.
 
     Experts are always spread: the gates of all of them, then what those multiply.
     """
 
     def __init__(
-        self, matrix: ops.Matrix, parts: Sequence[StoredPart], rounded: str | None, widen: bool
+        self,
+        matrix: ops.Matrix,
+        parts: Sequence[StoredPart],
+        rounded: str | None,
+        input_order: NDArray[np.int32] | None,
     ) -> None:
-        self.matrix = matrix
+        self.matrix, self.input_order = matrix, input_order
         kinds = [_kind(matrix, part.dtype, rounded) for part in parts]
         bounds = [0, *accumulate(part.size for part in matrix.parts)]
         changes = [bounds[i] for i in range(1, len(parts)) if kinds[i] != kinds[i - 1]]
         clash = any(matrix.gated or change % _core.PANEL_WIDTH for change in changes)
-        quantized = set(kinds) & BLOCKS.keys()
-        if clash and not matrix.experts and (not quantized or (widen and quantized <= REARRANGED)):
+        if clash and not matrix.experts and BLOCKS.keys().isdisjoint(kinds):
             kinds, clash = ["f32"] * len(parts), False
         self.spread = clash or matrix.experts is not None
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvgrove import _core
-from kvgrove.backends.cpu import quant_layout
+from kvgrove.backends import quant_layout
 from kvgrove.checkpoint.quantized import BLOCKS
 from kvgrove.checkpoint.rounding import round_rows
 from kvgrove.checkpoint.tensor import as_float32

@@ -1,12 +1,13 @@
 """Turns a lowered model into the list of ops that the core runs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvgrove import _core
-from kvgrove.backends.cpu.adapter import LoraBranch
+from kvgrove.backends.cpu.adapter import LoraBranch, pack_floats
 from kvgrove.backends.cpu.panels import whole_panels
 from kvgrove.backends.cpu.weights import Weights
 from kvgrove.batch import Paged
@@ -38,6 +39,21 @@ def build_program(
     return builder.program
 
 
+def build_lens(
+    lowered: Lowered,
+    weights: Weights,
+    target: _core.Target,
+    loras: Mapping[ops.Linear, LoraBranch],
+    states: NDArray[np.float32],
+) -> _core.Program:
+    """The final norm and the head alone. Token i stands for row i of `states`."""
+    builder = _Builder(replace(lowered, state=()), weights, target, loras, {})
+    builder.program.embed(pack_floats(states), lowered.closing[0].buffers[ops.RESIDUAL], False)
+    for instruction in lowered.closing:
+        builder.add(instruction)
+    return builder.program
+
+
 class _Builder:
     def __init__(
         self,
@@ -54,6 +70,11 @@ class _Builder:
             ("spread", each.column_count)
             for each in weights.matrices.values()
             if each.spread and not each.matrix.experts
+        ]
+        own += [
+            ("permuted", matrix.in_features)
+            for matrix, each in weights.matrices.items()
+            if each.input_order is not None and not matrix.experts
         ]
         for lora in loras.values():
             own += [("down", lora.rank), ("up", lora.columns)]
@@ -87,6 +108,8 @@ class _Builder:
             case ops.Scale():
                 buffer, factor = buffers[op.buffer], vectors[op.factor].item()
                 program.scale((buffer, 0, self._lowered.widths[buffer]), buffer, 0, factor, False)
+            case ops.Steer():
+                program.shift(buffers[op.output], op.vector)
             case ops.Rotary():
                 program.rotary(buffers[op.output], np.array(op.frequencies, np.float32), op.scale)
             case ops.Experts():
@@ -140,6 +163,9 @@ class _Builder:
         packing, gated = self._weights.matrices[op.matrix], op.matrix.gated
         source, output = self._buffers[op.input], self._buffers[op.output]
         addend, activation = self._add_lora(op, source), _core.Activation[op.activation]
+        if packing.input_order is not None:  # Only now, as an adapter takes the inputs in order.
+            in_order, source = source, self._own["permuted", op.matrix.in_features]
+            self.program.permute(in_order, source, packing.input_order[0])
         bias = packing.bias([self._weights.vectors[vector] for vector in op.biases])
         spread = self._own["spread", packing.column_count] if packing.spread else None
         for piece in packing.pieces:
@@ -194,7 +220,13 @@ class _Builder:
             alpha=alpha,
             limit=limit,
             accumulate=adds,
+            gate_up_order=self._input_orders(op.gate_up),
+            down_order=self._input_orders(op.down),
         )
+
+    def _input_orders(self, matrix: ops.Matrix) -> NDArray[np.int32] | None:
+        orders = self._weights.matrices[matrix].input_order
+        return None if orders is None else orders.ravel()
 
     def _stacks(
         self, matrix: ops.Matrix, biases: tuple[ops.Vector, ...]

@@ -17,7 +17,6 @@ from kvgrove.errors import InvalidRequest
 ARITHMETIC_VERSION = 1
 _INT16_TRIAL = "bca4cfc1699a51ef"  # How the digest of that family's trial begins.
 
-# The bf16 family is used only by name: it is less exact, and CPUs need not agree on its bits.
 _FASTEST_FIRST = (
     *("avx512_int16", "avx2_vnni_int16", "avx2_int16"),
     *("neon_i8mm_int16", "neon_dot_int16", "neon_int16"),
@@ -57,26 +56,17 @@ def choose_kernels(allow_pairs: bool) -> Kernels:
         )
         del names[0]
     target = _core.Target(names[0])
-    if target.family is not _core.Family.bf16:
-        return Kernels(target, f"{target.family.name}-{ARITHMETIC_VERSION}, f16 KV")
-    # CPUs need not round a bf16 product alike, so what this one gave is part of the name.
-    rounding = digest(_trial(target.name).tobytes())[:8]
-    return Kernels(target, f"bf16-{ARITHMETIC_VERSION}-{rounding}, bf16 KV")
+    return Kernels(target, f"{target.family.name}-{ARITHMETIC_VERSION}, f16 KV")
 
 
 def _passes_trial(name: str) -> bool:
     if name == "portable":
         return True
-    family = _core.Target(name).family
-    if family is _core.Family.portable:
+    if _core.Target(name).family is _core.Family.portable:
         return _trial(name).tobytes() == _trial("portable").tobytes()
-    if family is _core.Family.int16:
-        return digest(_trial(name).tobytes()).startswith(_INT16_TRIAL)
-    own, emulated = _trial(name), _trial("avx2_bf16")
-    same_in_chunks = own.tobytes() == _trial(name, chunk=5).tobytes()
-    return same_in_chunks and bool(np.abs(own - emulated).max() <= 0.02 * np.abs(emulated).max())
+    return digest(_trial(name).tobytes()).startswith(_INT16_TRIAL)
 
 
 @cache
-def _trial(name: str, chunk: int = 64) -> NDArray[np.float32]:
-    return np.array(_core.Target(name).probe(64, chunk, 1), np.float32)
+def _trial(name: str) -> NDArray[np.float32]:
+    return np.array(_core.Target(name).probe(64, 64, 1), np.float32)

@@ -1,7 +1,6 @@
 """Reads a model's weights once, into the panels that the kernels take."""
 
 import sys
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 
@@ -11,12 +10,12 @@ from kvgrove import _core, system
 from kvgrove.backends.cpu.memory import Region
 from kvgrove.backends.cpu.packing import Packing
 from kvgrove.backends.cpu.panels import Piece
+from kvgrove.backends.native import rounded_type
 from kvgrove.checkpoint import Checkpoint
 from kvgrove.checkpoint.quantized import BLOCKS
-from kvgrove.checkpoint.rounding import KINDS
-from kvgrove.errors import InvalidRequest, ModelError
+from kvgrove.errors import ModelError
 from kvgrove.models import ops
-from kvgrove.models.tensors import StoredPart, check_vector, read_vector
+from kvgrove.models.tensors import StoredPart, check_vector, input_order, read_vector
 
 _MOST_READERS = 8
 
@@ -24,22 +23,18 @@ _MOST_READERS = 8
 class Weights:
     """Every matrix and vector that `model` names. Shapes are checked before anything is read.
 
-    Weights keep their stored width, unless `quantize` is "int8" or "int4". `Packing` has `widen`.
+    Weights keep their stored width, unless `quantize` is "int8" or "int4".
     """
 
-    def __init__(
-        self,
-        model: ops.Model,
-        checkpoint: Checkpoint,
-        quantize: str | None = None,
-        widen: bool = False,
-    ) -> None:
+    def __init__(self, model: ops.Model, checkpoint: Checkpoint, quantize: str | None) -> None:
         self.matrices: dict[ops.Matrix, Packing] = {}
         for op in model.ops:
             for matrix in ops.matrices_of(op):
                 parts = [StoredPart(checkpoint, matrix, part) for part in matrix.parts]
                 rounded = rounded_type(op, parts, quantize)
-                self.matrices[matrix] = Packing(matrix, parts, rounded, widen)
+                self.matrices[matrix] = Packing(
+                    matrix, parts, rounded, input_order(checkpoint, matrix)
+                )
             for vector in ops.vectors_of(op):
                 check_vector(checkpoint, vector)
         vectors = dict.fromkeys(vector for op in model.ops for vector in ops.vectors_of(op))
@@ -48,7 +43,6 @@ class Weights:
         self.suit_pairs = not any(
             piece.kind in ("f32", "f16") and not piece.matrix.sensitive for piece in self._pieces
         )
-        # Whether `widen` may have given other bits.
         self.spread = any(each.spread and not key.experts for key, each in self.matrices.items())
 
     def read(self, target: _core.Target, threads: int) -> None:
@@ -70,18 +64,3 @@ def _check_room(size: int, quantized: bool) -> None:
             f"The model is too large for this machine: its weights need {size / 1e9:.2f} GB of "
             f"memory, and {room / 1e9:.2f} GB is free. Try {remedy}, or a smaller model."
         )
-
-
-def rounded_type(op: ops.Op, parts: Sequence[StoredPart], quantize: str | None) -> str | None:
-    """The type that `quantize` rounds an op's matrix to, on any native backend."""
-    if quantize is None:
-        return None
-    for part in parts:
-        if part.dtype in BLOCKS:
-            raise InvalidRequest(
-                f"quantize={quantize!r} does not apply: the model is quantised already "
-                f"({part.name} is {part.dtype.upper()}). Leave the keyword out."
-            )
-    # Four bits cost the most accuracy in the embedding and the output head.
-    is_head = isinstance(op, ops.Linear) and op.output == ops.LOGITS
-    return KINDS["int8" if is_head or isinstance(op, ops.Embed) else quantize]

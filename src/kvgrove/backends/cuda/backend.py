@@ -24,6 +24,7 @@ from kvgrove.errors import Error
 from kvgrove.models.adapter import Adapter
 from kvgrove.models.lowering import lower
 from kvgrove.models.ops import Model
+from kvgrove.models.steering import Steering
 
 _SLOTS = [SPAN_COLUMNS.index(name) for name in ("state_in", "state_out", "save_slot")]
 _MOST_GRAPH_ROWS = 1024  # A larger step hides the time of its launches anyway.
@@ -55,8 +56,9 @@ class CudaBackend:
         model: Model,
         layers: Sequence[int] | None = None,
         adapter: Adapter | None = None,
+        steering: Steering | None = None,
     ) -> None:
-        lowered = lower(model, layers)
+        lowered = lower(model, layers, steering)
         self.layout, self.max_rows = lowered.layout("bf16"), shared.work.max_rows
         self._card, self._work, weights = shared.card, shared.work, shared.weights
         with self._card.running("a variant"):
@@ -81,6 +83,16 @@ class CudaBackend:
             self._work.shrink()
             self._graphs.clear()
             raise
+
+    def lens(self, states: NDArray[np.float32]) -> NDArray[np.float32]:
+        card, logits, slabs = self._card, self._work.logits, []
+        with card.running("the logit lens"):
+            for first in range(0, len(states), len(logits)):
+                slab = card.upload(states[first : first + len(logits)])
+                self._program.lens(slab)
+                slabs.append(card.download(logits[: len(slab)]))
+            card.mark()()
+        return np.concatenate(slabs)
 
     def watch_free(self, pages: set[int], slots: set[int]) -> None:
         self._pages.free, self._snapshots.free = pages, slots

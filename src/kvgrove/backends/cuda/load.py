@@ -119,7 +119,9 @@ class LoadedOnCard(LoadedNatively):
         if self._arena is None:
             with self._card.running(f"memory={memory:,}"):
                 self._arena = Arena(memory + _rounding(plan, memory), self._card.device)
-        return CudaBackend(self._shared, self._arena, plan, variant.layers, variant.adapter)
+        return CudaBackend(
+            self._shared, self._arena, plan, variant.layers, variant.adapter, variant.steering
+        )
 
 
 def _rounding(plan: Model, memory: int) -> int:

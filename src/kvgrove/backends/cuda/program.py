@@ -87,6 +87,11 @@ class Program:
             for each in self._body
             if isinstance(each.op, ops.Rotary)
         }
+        self._steering = {
+            each.op: torch.tensor(each.op.vector).to(arena.bytes.device)
+            for each in self._body
+            if isinstance(each.op, ops.Steer)
+        }
         self._factors = {  # On the host, as reading one in a step would wait for the card.
             each.op: float(weights.vectors[each.op.factor].item())
             for each in self._body
@@ -115,6 +120,14 @@ class Program:
         picked = self._head_input().index_select(0, wanted).bfloat16()
         self._linear(op, picked, self._work.logits, len(wanted), adds=False)
 
+    def lens(self, states: Tensor) -> None:
+        """Compute the workspace's logits for these hidden states. It ends the last `run`."""
+        *norms, head = self._lowered.closing
+        self._buffer(head, ops.RESIDUAL)[: len(states)] = states
+        for instruction in norms:
+            self._run(instruction, {}, len(states))
+        self.logits(torch.arange(len(states), device=states.device))
+
     def _run(self, now: Instruction, step: Step[Tensor], count: int) -> None:
         op, vectors = now.op, self._weights.vectors
 
@@ -140,6 +153,8 @@ class Program:
                 rows.multiply(
                     read(op.input), out, count, 1.0, read(op.gate), op.activation, now.adds
                 )
+            case ops.Steer():  # With a stride of 0, every row reads the one vector.
+                rows.multiply(self._steering[op].expand(2, -1), out, count, adds=True)
             case ops.Rotary():
                 rows.rotary(step["positions"], self._frequencies[op], out, op.scale)
             case ops.Attend():
@@ -165,6 +180,10 @@ class Program:
             low = self._work.buffer("lora", len(lora.down), torch.bfloat16)
             self._product(x, low, count, [Operand("bf16", (lora.down,))], Finish())
             operands = [o._replace(lora=up) for o, up in zip(operands, lora.ups, strict=True)]
+        if (order := self._weights.input_orders.get(op.matrix)) is not None:
+            # Only now, as an adapter takes the inputs in order.
+            in_order, x = x, self._work.buffer("permuted", len(order), torch.bfloat16)
+            rows.permute(in_order, order, x, count)
         finish = Finish(op.activation, op.scale, adds, op.softcap)
         if op.matrix.gated:
             self._product(x, out, count, operands, finish, low)

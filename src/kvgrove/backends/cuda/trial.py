@@ -17,13 +17,13 @@ from tqdm import tqdm
 
 from kvgrove.backends.base import Backend
 from kvgrove.backends.cpu.backend import CpuBackend, CpuModel
-from kvgrove.backends.cpu.quant_layout import dequantize
 from kvgrove.backends.cuda.arena import Arena
 from kvgrove.backends.cuda.backend import CudaBackend, CudaModel
 from kvgrove.backends.cuda.kernels.linear import Finish, Operand, linear
 from kvgrove.backends.cuda.plan import PLACE_BYTES, SEGMENT
 from kvgrove.backends.cuda.tiles import SIZES
 from kvgrove.backends.cuda.weights import Piece, Weights
+from kvgrove.backends.quant_layout import dequantize
 from kvgrove.batch import PAGE_SIZE, Asks, Batch, Extra, Scan
 from kvgrove.checkpoint import open_checkpoint
 from kvgrove.models import build_model, ops
@@ -76,7 +76,9 @@ def _one_of_each(model: ops.Model, weights: Weights) -> list[int]:
     def kind(op: ops.Op) -> tuple[object, ...]:
         if isinstance(op, ops.Attend):
             return op.head_dim, op.window is None, op.rotary is None, op.keys is None
-        return type(op), *(p.kind for each in ops.matrices_of(op) for p in weights.pieces[each])
+        matrices = [*ops.matrices_of(op)]
+        kinds = (piece.kind for each in matrices for piece in weights.pieces[each])
+        return type(op), any(each in weights.input_orders for each in matrices), *kinds
 
     firsts: dict[object, int] = {}
     for number, layer in enumerate(model.layers):

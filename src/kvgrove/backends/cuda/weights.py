@@ -14,16 +14,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvgrove.backends.cpu.quant_layout import dequantize
-from kvgrove.backends.cpu.weights import rounded_type
 from kvgrove.backends.cuda.card import Card
+from kvgrove.backends.native import rounded_type
+from kvgrove.backends.quant_layout import dequantize
 from kvgrove.checkpoint import Checkpoint
 from kvgrove.checkpoint.quantized import BLOCKS
 from kvgrove.checkpoint.rounding import round_rows
 from kvgrove.checkpoint.tensor import as_float32
 from kvgrove.errors import ModelError
 from kvgrove.models import ops
-from kvgrove.models.tensors import StoredPart, check_vector, output_order, read_vector
+from kvgrove.models.settings import Unsupported
+from kvgrove.models.tensors import StoredPart, check_vector, input_order, output_order, read_vector
 
 Array = NDArray[Any]
 
@@ -89,6 +90,7 @@ class Weights:
         self.pieces: dict[ops.Matrix, list[Piece]] = {}
         self.vectors: dict[ops.Vector, Tensor] = {}
         self.biases: dict[tuple[ops.Matrix, tuple[ops.Vector, ...]], list[Tensor]] = {}
+        self.input_orders: dict[ops.Matrix, Tensor] = {}  # Of the matrices in act-order.
         # For the trial: a few rows of each quantised type, as GGUF's blocks.
         self.samples: dict[str, Array] = {}
         self._model, self._parts = model, {}
@@ -97,6 +99,11 @@ class Weights:
                 parts = [StoredPart(checkpoint, matrix, part) for part in matrix.parts]
                 self._parts[matrix] = parts
                 self.pieces[matrix] = _cut(matrix, parts, rounded_type(op, parts, quantize))
+                if (order := input_order(checkpoint, matrix)) is None:
+                    continue
+                if matrix.experts is not None:
+                    raise Unsupported("Experts in act-order (desc_act) are unsupported on a card.")
+                self.input_orders[matrix] = torch.tensor(order[0])
             for vector in ops.vectors_of(op):
                 check_vector(checkpoint, vector)
         self.size = sum(piece.size for pieces in self.pieces.values() for piece in pieces)
@@ -113,6 +120,7 @@ class Weights:
         with ThreadPoolExecutor(min(threads, _MOST_READERS)) as readers:
             list(readers.map(self._read_matrix, self._parts, self._parts.values()))
         self._parts = {}
+        self.input_orders = {key: own.to(card.device) for key, own in self.input_orders.items()}
         for op in self._model.ops:
             biased = _biased_matrices(op)
             for matrix, biases in biased:

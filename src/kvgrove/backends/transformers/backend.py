@@ -14,6 +14,7 @@ from kvgrove.backends.transformers.attention import Step
 from kvgrove.backends.transformers.device import return_memory, running_on, to_host
 from kvgrove.backends.transformers.plug import Plugged
 from kvgrove.backends.transformers.pool import KvShape, Pool
+from kvgrove.backends.transformers.residual import lens_logits
 from kvgrove.backends.transformers.twin import recording
 from kvgrove.batch import PAGE_SIZE, Batch, Paged, Results, Span, StateLayout
 from kvgrove.errors import CacheFull, ModelError
@@ -61,6 +62,12 @@ class TransformersBackend:
         if step.layers_done != self.kv.layers:
             raise ModelError(f"The model ran {step.layers_done} of its {self.kv.layers} layers.")
         return logits.float().contiguous()
+
+    def lens(self, states: NDArray[np.float32]) -> NDArray[np.float32]:
+        with running_on(self._device):
+            logits = lens_logits(self._model.twin, torch.from_numpy(states))
+            found: NDArray[np.float32] = logits.cpu().numpy()
+        return found
 
     def copy_page(self, source: int, target: int) -> None:
         self.pool.copy(source, target)

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from kvgrove import system
@@ -21,6 +22,7 @@ from kvgrove.backends.transformers.backend import TransformersBackend
 from kvgrove.backends.transformers.device import free_memory, read_device, return_memory
 from kvgrove.backends.transformers.lora import add_adapter
 from kvgrove.backends.transformers.plug import Plugged
+from kvgrove.backends.transformers.residual import add_steering
 from kvgrove.backends.transformers.rope import read_positions, set_rope
 from kvgrove.backends.transformers.trial import try_model
 from kvgrove.backends.transformers.twin import make_twin, watch_changes
@@ -36,6 +38,7 @@ class LoadedInTransformers:
     """A transformers model, from a name or a folder, or the caller's own. See `LoadedModel`."""
 
     exact = False
+    source: Path | None = None
     watch: Callable[[], object] | None = None
 
     def __init__(self, model: object, options: LoadOptions) -> None:
@@ -77,6 +80,7 @@ class LoadedInTransformers:
         if variant.adapter is not None:
             add_adapter(twin, variant.adapter)
         twin = make_twin(twin, variant.layers)
+        add_steering(twin, variant.steering)
         set_rope(twin, variant.rope_scaling, context_size)
         kv = replace(self._kv, layers=len(variant.layers))
         arithmetic = f"{weights.describe_arithmetic(twin)}, {kv.dtype} KV"
@@ -94,7 +98,11 @@ class LoadedInTransformers:
             )
 
     def _load(self, name: str | os.PathLike[str], device: Any) -> Mapping[str, Any]:
-        with open_checkpoint(name, weights.read_config, self._options.revision) as checkpoint:
+        revision, needs_tokenizer = self._options.revision, self._options.tokenizer is None
+        with open_checkpoint(
+            name, weights.read_config, revision, needs_tokenizer=needs_tokenizer
+        ) as checkpoint:
+            self.source = checkpoint.path.absolute()
             self.tokenizer = self._options.tokenizer or read_tokenizer_folder(checkpoint.folder)
             config = weights.read_config(checkpoint.config)
             portable = self._options.portable

@@ -33,21 +33,31 @@ def make_twin(model: Module, layers: Sequence[int] | None = None) -> Module:
 
 
 def watch_changes(twin: Module) -> Callable[[], object]:
-    """A function whose result changes when a hook is added or removed, or a weight is updated.
+    """A function whose result changes when a weight is updated, and every time while hooks are on.
 
-    A twin shares its hooks with the model. torch does not count updates through `.data`.
+    A twin shares its hooks with the model, and a hook may do something else in each call.
+    torch does not count updates through `.data`.
     """
     everywhere = torch.nn.modules.module
     hooks = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
     for module in twin.modules():
         hooks += [module._forward_hooks, module._forward_pre_hooks]
     weights = [weakref.ref(each) for each in twin.parameters() if not each.is_inference()]
+    # PEFT keeps each adapter's strength in a dict, which the twin shares too.
+    strengths = [m.scaling for m in twin.modules() if isinstance(vars(m).get("scaling"), dict)]
 
     def version() -> object:
+        if any(_is_users(hook) for each in hooks for hook in list(each.values())):
+            return object()
         updates = sum(getattr(weight(), "_version", 0) for weight in weights)
-        return [tuple(each) for each in hooks if each], updates  # No two hooks have one key.
+        return updates, [dict(each) for each in strengths]
 
     return version
+
+
+def _is_users(hook: object) -> bool:
+    """False for the hooks that transformers leaves behind, which only record outputs."""
+    return not str(getattr(hook, "__module__", "")).startswith("transformers.")
 
 
 @contextmanager

@@ -120,6 +120,18 @@ def multiply(
 
 
 @triton.jit(do_not_specialize=["M"])
+def _permute(x, order, out, M, N, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows, columns, inside = tile_of(M, N, ROWS, COLUMNS)
+    sources = tl.load(order + columns, columns < N, 0)
+    tl.store(out + rows * N + columns, tl.load(x + rows * N + sources, inside), inside)
+
+
+def permute(x: Tensor, order: Tensor, out: Tensor, rows: int) -> None:
+    """out[:, j] = x[:, order[j]]"""
+    launch(_permute, grid_of(rows, len(order)), x, order, out, rows, len(order), _ROWS, _COLUMNS)
+
+
+@triton.jit(do_not_specialize=["M"])
 def _rotary(positions, frequencies, out, M, N, scale, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     rows, columns, inside = tile_of(M, N, ROWS, COLUMNS)
     # The angle is rounded to a float, as it was when the model was trained.

@@ -19,7 +19,7 @@ _BLOCK = 32
 _EVERY_OTHER_FIELD = {4: 0x0F0F0F0F, 2: 0x33333333, 1: 0x55555555}
 
 # The kernels take the other types' blocks as they are, each number an array of one for each column.
-REARRANGED = frozenset(["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"])
+_REARRANGED = frozenset(["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"])
 
 Array = NDArray[Any]
 
@@ -35,7 +35,7 @@ class Fields(NamedTuple):
 def super_block_layout(kind: str) -> np.dtype[np.void]:
     """One super-block of one panel."""
     values, stored = BLOCKS[kind]
-    if kind not in REARRANGED:
+    if kind not in _REARRANGED:
         names = stored.names or ()
         return np.dtype([(n, stored[n].base, (*stored[n].shape, _PANEL)) for n in names])
     factors = ("factors", "u1", (2 * (values > _BLOCK), _PANEL))
@@ -47,14 +47,14 @@ def super_block_layout(kind: str) -> np.dtype[np.void]:
 def panel_fields(kind: str, space: NDArray[np.uint8], panels: int) -> Sequence[Array]:
     """Views of `space`, each with the panel as a new first axis."""
     supers = space.view(super_block_layout(kind)).reshape(panels, -1)
-    if kind not in REARRANGED:
+    if kind not in _REARRANGED:
         return [supers[name] for name in supers.dtype.names or ()]
     return Fields(supers["scales"], supers["blocks"]["factors"], supers["blocks"]["words"])
 
 
 def repack(kind: str, rows: Array) -> Sequence[Array]:
     """`rows` is [row, super-block] of GGUF's blocks. Each row becomes a column."""
-    if kind not in REARRANGED:
+    if kind not in _REARRANGED:
         return [np.moveaxis(rows[name], 0, -1) for name in rows.dtype.names or ()]
     count, supers = rows.shape
     scales, low = np.moveaxis(rows["scales"], 0, -1), _rows_last(rows["low"])
