@@ -57,6 +57,10 @@ class _LastKeywords(_BatchKeywords, total=False):
     last: int | None
 
 
+class _LensKeywords(_LastKeywords, total=False):
+    layers: Iterable[int] | None
+
+
 class _WindowKeywords(_LastKeywords, total=False):
     window: int | None
     stride: int | None
@@ -69,6 +73,7 @@ class _ScoreKeywords(_BatchKeywords, total=False):
 class _AskKeywords(TypedDict, total=False):
     instructions: str | None
     columns: Iterable[Any] | None
+    overflow: Literal["error", "truncate"]
     calibrate: bool
     scope: str | None
     on_error: OnError
@@ -117,6 +122,11 @@ class Engine:
     def layer_count(self) -> int:
         """How many layers this engine runs."""
         return len(self._instance.variant.layers)
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """The checkpoint's layer at each place of this engine."""
+        return self._instance.variant.layers
 
     @property
     def vocab_size(self) -> int:
@@ -202,21 +212,25 @@ class Engine:
 
     @overload
     def logits(  # type: ignore[overload-overlap]
-        self, prompt: One, **keywords: Unpack[_LastKeywords]
+        self, prompt: One, **keywords: Unpack[_LensKeywords]
     ) -> Floats: ...
     @overload
-    def logits(self, prompt: Many, **keywords: Unpack[_LastKeywords]) -> list[Floats]: ...
+    def logits(self, prompt: Many, **keywords: Unpack[_LensKeywords]) -> list[Floats]: ...
     def logits(
         self,
         prompt: Any,
         *,
         last: int | None = None,
+        layers: Iterable[int] | None = None,
         attention_mask: Any = None,
         progress: bool = False,
     ) -> Floats | list[Floats]:
-        """Logits: [vocab] for the next token, or [last, vocab] after each of the `last` tokens."""
+        """Logits: [vocab] for the next token, or [last, vocab] after each of the `last` tokens.
+
+        `layers` adds a first axis, the logit lens: the logits of each of those `hidden_states`.
+        """
         prompts = Prompts(self._instance, prompt, attention_mask)
-        return logits(self._instance, prompts, last, progress)
+        return logits(self._instance, prompts, last, progress, layers)
 
     @overload
     def logprobs(  # type: ignore[overload-overlap]
@@ -334,7 +348,7 @@ class Engine:
     @overload
     def ask(  # type: ignore[overload-overlap]
         self,
-        subject: str | Mapping[str, Any],
+        subject: str | Mapping[str, Any] | Context | None,
         questions: Mapping[str, str | Question],
         **keywords: Unpack[_AskKeywords],
     ) -> Row: ...
@@ -352,6 +366,7 @@ class Engine:
         *,
         instructions: str | None = None,
         columns: Iterable[Any] | None = None,
+        overflow: Literal["error", "truncate"] = "error",
         calibrate: bool = False,
         scope: str | None = None,
         on_error: OnError = "raise",
@@ -361,8 +376,9 @@ class Engine:
 
         An iterable or a frame of subjects gives rows lazily and in order. Of a record, the model
         sees `columns`, or else all. No answer depends on another question. `calibrate` is `fill`'s.
+        With `overflow="truncate"`, a subject that is too long keeps its start.
         """
-        task = AskTask(questions, instructions, columns)
+        task = AskTask(questions, instructions, columns, overflow)
         return ask(
             self._instance,
             subject,
@@ -401,14 +417,18 @@ class Engine:
         layers: Sequence[int] | None = None,
         adapter: str | os.PathLike[str] | None = None,
         rope_scaling: Mapping[str, Any] | None = None,
+        steer: Mapping[int, Any] | str | os.PathLike[str] | None = None,
     ) -> Engine:
         """An engine with these layers of this one, a PEFT folder's LoRA, or other RoPE scaling.
 
-        It shares the weights and the memory budget, and never the cached state. An adapter or a
-        scaling replaces this engine's own.
+        `steer` maps numbers of `hidden_states` to vectors that are added there. It may also be a
+        llama.cpp control vector, as "happy.gguf" or, scaled, "happy.gguf:0.8".
+
+        A variant shares the weights and the memory budget, and never the cached state. An adapter,
+        a scaling or steering replaces this engine's own.
         """
         self._instance.check_open()
-        variant = self._instance.variant.changed(layers, adapter, rope_scaling)
+        variant = self._instance.variant.changed(layers, adapter, rope_scaling, steer)
         return Engine(self._instance.vary(variant), self._base or self)
 
     def stats(self) -> Stats:
@@ -461,7 +481,8 @@ class Engine:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Engine {self._instance.name!r}{', closed' * self._instance.closed}>"
+        notes = [*self._instance.differences, *["closed"] * self._instance.closed]
+        return f"<Engine {', '.join([repr(self._instance.name), *notes])}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("An Engine cannot be copied or pickled. Load one in each process.")

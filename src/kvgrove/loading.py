@@ -3,7 +3,7 @@
 import errno
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import date, datetime
 from functools import partial
@@ -58,6 +58,9 @@ def load(
     revision: str | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     today: date | None = None,
+    layers: Sequence[int] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    steer: Mapping[int, Any] | str | os.PathLike[str] | None = None,
 ) -> Engine:
     """Load a model from a hub name, a folder, a GGUF file or "ollama:NAME:TAG".
 
@@ -87,6 +90,9 @@ def load(
         chat_template: A Jinja file that replaces the model's template.
         today: The date that chat templates get. By default a chat gets the day on which it is
             made, and labelling gets a fixed date.
+        layers: The layers to run, in order, such as [*range(20), *range(10, 30)].
+        adapter: The folder of a LoRA adapter, as PEFT saves it.
+        steer: Vectors to add to hidden states, or a control vector's file. See `Engine.variant`.
     """
     cache_url = SecretUrl(cache_url) if isinstance(cache_url, str) else cache_url
     address = None if cache_url is None else read_address(cache_url)
@@ -146,8 +152,9 @@ def load(
     loop.start()
     try:
         whole = Variant(tuple(range(loaded.layer_count)), options.rope_scaling)
+        variant = whole.changed(layers, adapter, steer=steer)
         tiers = partial(open_tiers, Places(name, cache_dir, disk, address))
-        return Engine(Instance(name, loaded, whole, loop, speculate, tiers, today=today).start())
+        return Engine(Instance(name, loaded, variant, loop, speculate, tiers, today=today).start())
     except BaseException:
         loop.close()
         raise

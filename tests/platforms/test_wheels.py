@@ -120,7 +120,7 @@ def test_the_manylinux_wheel_needs_no_compiler_and_has_the_same_bits(
     ("name", "cpu", "targets"),
     [
         ("macos-arm", 0x0100000C, ["neon_dot_int16", "neon_i8mm_int16"]),
-        ("macos-intel", 0x01000007, ["avx2_vnni_int16", "avx512_bf16"]),
+        ("macos-intel", 0x01000007, ["avx2_vnni_int16", "avx512_int16"]),
     ],
     ids=["arm", "intel"],
 )

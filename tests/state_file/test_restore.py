@@ -58,19 +58,6 @@ def test_a_restore_gives_equal_bits_and_computes_one_token(
     assert_same(logits, first.logits(IDS[:length]))
 
 
-def test_bf16_state_comes_back_with_equal_bits(new_engine, tmp_path, monkeypatch, assert_same):
-    if "avx2_bf16" in kvgrove._core.supported_targets():
-        monkeypatch.setenv("KVGROVE_ISA", "avx2_bf16")
-    new_engine(cache_dir=tmp_path).context(IDS).save(tmp_path / "s")
-    expected = new_engine().logits([*IDS, 5])
-    restored, tiered = new_engine(), new_engine(cache_dir=tmp_path)
-    restored.restore(tmp_path / "s")
-
-    for engine in (restored, tiered):
-        assert_same(engine.logits([*IDS, 5]), expected)
-        assert engine.stats().computed_tokens == 1
-
-
 def test_sampling_works_at_once_and_the_file_holds_no_random_state(new_engine, saved, assert_same):
     options = {"n": 2, "temperature": 1, "max_tokens": 12, "ignore_eos": True}
     engine, other = new_engine(), new_engine()

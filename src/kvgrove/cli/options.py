@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import os
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ import typer
 
 import kvgrove
 from kvgrove import Engine, system
+from kvgrove.cli.status import note
 from kvgrove.errors import InvalidRequest
 from kvgrove.tables.text_files import STDIN, read_text
 from kvgrove.tiers.valkey.address import URL_VARIABLE, SecretUrl
@@ -39,7 +41,15 @@ class EngineFlags:
     keywords: Mapping[str, Any]
 
     def load(self) -> Engine:
-        return kvgrove.load(self.model, **self.keywords)
+        folder = self.keywords.get("cache_dir")
+        is_new = folder is not None and not os.path.exists(os.path.expanduser(folder))
+        engine = kvgrove.load(self.model, **self.keywords)
+        if is_new and folder == system.cache_folder():
+            note(
+                f"Prompts are cached in {folder}, where their text can be read. "
+                "--no-cache-dir turns that off."
+            )
+        return engine
 
 
 def engine_flags(*, disk_by_default: bool) -> Callable[[Command], Command]:
@@ -66,6 +76,9 @@ def engine_flags(*, disk_by_default: bool) -> Callable[[Command], Command]:
         flag("precision", str, "NAME", "auto, or portable for the same bits on every CPU."),
         flag("speculate", bool, None, "Draft tokens; changes speed only.", default=True),
         flag("rope_scaling", str, "JSON", rope),
+        flag("layers", str, "LIST", "The layers to run, in order, such as 0-19,10-29."),
+        flag("adapter", str, "FOLDER", "A LoRA adapter, as PEFT saves it."),
+        flag("steer", str, "FILE", "A llama.cpp control vector. FILE:0.8 scales it."),
         flag("quantize", str, "NAME", "int8 or int4 weights, packed at load."),
         flag("backend", str, "NAME", "auto, native or transformers."),
         flag("device", str, "NAME", "Where the model runs, such as cuda. Default: the CPU."),
@@ -147,11 +160,28 @@ def _collect(keywords: dict[str, Any], disk_by_default: bool) -> EngineFlags:
             keywords["today"] = date.fromisoformat(today)
         except ValueError:
             raise InvalidRequest(f"--today takes a date like 2026-01-31, not {today!r}.") from None
+    for path in keywords.keys() & {"adapter", "steer"}:
+        keywords[path] = os.path.abspath(os.path.expanduser(keywords[path]))
+    if "layers" in keywords:
+        keywords["layers"] = _layers_flag(keywords["layers"])
     if "cache_url" in keywords:
         keywords["cache_url"] = SecretUrl(keywords["cache_url"])
     if "rope_scaling" in keywords:
         keywords["rope_scaling"] = json_flag("--rope-scaling", keywords["rope_scaling"])
     return EngineFlags(model, keywords)
+
+
+def _layers_flag(text: str) -> list[int]:
+    """Parse a list like "0-19,10-29", whose ranges include both ends."""
+    layers: list[int] = []
+    for run in text.split(","):
+        ends = re.fullmatch(r"\s*(\d{1,4})\s*(?:-\s*(\d{1,4})\s*)?", run)
+        if not (ends and (own := range(int(ends[1]), int(ends[2] or ends[1]) + 1))):
+            raise InvalidRequest(
+                f"--layers takes numbers and rising ranges, like 0-19,10-29, but has {run!r}."
+            )
+        layers += own
+    return layers
 
 
 def json_flag(flag: str, text: str) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from datetime import date
-from itertools import groupby
 from typing import TypeVar
 
 from kvgrove.backends.base import LoadedModel, Variant
@@ -47,12 +46,11 @@ class Instance:
         self.today = today  # The date that `load` was given for chat templates.
         # These outlive `model`, so that a closed engine holds no weights.
         self.tokenizer, self.vocab_size = model.tokenizer, model.vocab_size
+        self.differences = variant.differences(model.layer_count)
         self.eos_ids, self.exact, self.kernels = model.eos_ids, model.exact, model.kernels
         self.grammars = grammars or Grammars(model.tokenizer, model.vocab_size, model.eos_ids)
         self.backend, self.context_size, own = model.open(variant, loop.budget.limit)
-        parts = {"tokenizer": model.tokenizer.digest, "layers": _describe(variant.layers)}
-        if variant.adapter is not None:
-            parts["adapter"] = variant.adapter.digest
+        parts = {"tokenizer": model.tokenizer.digest, **variant.fingerprint_parts()}
         self.fingerprint = own.with_parts(parts)
         self.runner = Runner(model, self.backend, self.fingerprint, loop.budget)
         self.tree, self.layout = self.runner.tree, self.runner.layout
@@ -254,12 +252,3 @@ class Pin:
         elif not loop.forked:
             with contextlib.suppress(Closed):
                 loop.call(lambda: tree.unpin(self._work))
-
-
-def _describe(layers: Sequence[int]) -> str:
-    """Like "0-19,10-29"."""
-    runs = (
-        [layer for _, layer in run]
-        for _, run in groupby(enumerate(layers), lambda pair: pair[1] - pair[0])
-    )
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -11,7 +11,7 @@ from kvgrove.cache.lease import Lease
 from kvgrove.cache.snapshots import snapshots_along
 from kvgrove.cache.tree import TokenLogprob, Tree
 from kvgrove.errors import Error
-from kvgrove.runtime.scheduler import Request
+from kvgrove.runtime.request import Request
 from kvgrove.sampling import GREEDY
 
 
