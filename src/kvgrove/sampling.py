@@ -5,7 +5,7 @@ A choice depends on the settings, the tokens and the logits alone.
 
 import math
 import numbers
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,11 +26,21 @@ _HOST_LOGITS_BYTES = 48 << 20
 _LARGEST_LOGIT = 1e37  # The difference of two is still a float32.
 
 
+class BiasRule(NamedTuple):
+    """A bias that a model's own settings put on a token. Minus infinity bans the token."""
+
+    token: int
+    bias: float
+    after: tuple[int, ...] = ()  # It applies only right after these tokens,
+    first: float = math.inf  # and only among this many first tokens of a reply.
+
+
 @dataclass(frozen=True)
 class Sampling:
     """The settings that turn logits into a token. Its fields apply in the order listed."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    bias_rules: Sequence[BiasRule] = ()  # For the tokens that `logit_bias` does not name.
     repetition_penalty: float = 1  # On the tokens of the prompt and the reply.
     presence_penalty: float = 0  # These two are on the tokens of the reply.
     frequency_penalty: float = 0
@@ -40,13 +50,16 @@ class Sampling:
     min_p: float = 0
 
 
-def read_sampling(given: Mapping[str, Any], vocab_size: int) -> Sampling:
+def read_sampling(
+    given: Mapping[str, Any], vocab_size: int, bias_rules: Sequence[BiasRule] = ()
+) -> Sampling:
     """Check the keywords of `generate` that concern a draw."""
     repetition = real_number("repetition_penalty", given.get("repetition_penalty", 1))
     if repetition <= 0:
         raise refuse("repetition_penalty", repetition, "above 0")
     return Sampling(
         logit_bias=_logit_bias(given.get("logit_bias", {}), vocab_size),
+        bias_rules=bias_rules,
         repetition_penalty=repetition,
         presence_penalty=real_number("presence_penalty", given.get("presence_penalty", 0)),
         frequency_penalty=real_number("frequency_penalty", given.get("frequency_penalty", 0)),
@@ -74,11 +87,18 @@ class Sampler:
         self._counting = bool(settings.presence_penalty or settings.frequency_penalty)
         self._repeating = settings.repetition_penalty != 1
         self._seen: set[int] = set()
-        self.has_history = self._counting or self._repeating  # A draw depends on those before.
-        self.has_penalties = self.has_history or bool(settings.logit_bias)
+        self._recent: deque[int] = deque(
+            maxlen=max((len(rule.after) for rule in settings.bias_rules), default=0)
+        )
+        self._accepted = 0
+        rules_vary = any(rule.after or rule.first < math.inf for rule in settings.bias_rules)
+        # Whether a draw depends on those before it.
+        self.has_history = self._counting or self._repeating or rules_vary
+        self.has_penalties = self.has_history or bool(settings.logit_bias or settings.bias_rules)
 
     def see_window(self, tokens: Sequence[int]) -> None:
-        """Set the tokens that the repetition penalty applies to."""
+        """Set the tokens that come before the next draw."""
+        self._recent.extend(tokens[len(tokens) - min(self._recent.maxlen or 0, len(tokens)) :])
         if self._repeating:
             self._seen = set(tokens)
 
@@ -96,9 +116,10 @@ class Sampler:
         settings = self._settings
         seen = self._seen.union(drafted) if drafted and self._repeating else self._seen
         counts = self._counts + Counter(drafted) if drafted and self._counting else self._counts
+        biases = self._biases(drafted) if settings.bias_rules else settings.logit_bias
         return Penalties(
-            np.fromiter(settings.logit_bias, np.int64),
-            np.fromiter(settings.logit_bias.values(), np.float64),
+            np.fromiter(biases, np.int64),
+            np.fromiter(biases.values(), np.float64),
             np.fromiter(seen, np.int64),
             settings.repetition_penalty,
             np.fromiter(counts, np.int64),
@@ -107,7 +128,17 @@ class Sampler:
             settings.presence_penalty,
         )
 
+    def _biases(self, drafted: Sequence[int]) -> dict[int, float]:
+        recent, index = (*self._recent, *drafted), self._accepted + len(drafted)
+        biases: dict[int, float] = {}
+        for token, bias, after, first in self._settings.bias_rules:
+            if index < first and (not after or recent[-len(after) :] == after):
+                biases[token] = biases.get(token, 0) + bias
+        return {**biases, **self._settings.logit_bias}
+
     def accept(self, token: int) -> None:
+        self._accepted += 1
+        self._recent.append(token)
         if self._counting:
             self._counts[token] += 1
         if self._repeating:

@@ -181,7 +181,7 @@ def slide_by_hand(engine, prompt, count, size, keep):
     window, tokens, logprobs, dropped = list(prompt), [], [], 0
     for _ in range(count):
         while len(window) > size:
-            half = (len(window) - keep) // 2
+            half = (size + 1 - keep) // 2
             del window[keep : keep + half]
             dropped += half
         tokens.append(int(engine.logits(window).argmax()))

@@ -11,13 +11,14 @@ import pydantic
 import pytest
 
 from kvgrove import InvalidRequest
-from kvgrove.chat.replies.calls import Call, write_calls
+from kvgrove.chat.replies.calls import ToolCall, write_calls
 from kvgrove.chat.replies.formats import FAMILIES
+from kvgrove.chat.replies.parts import as_message
 from kvgrove.chat.replies.reader import read_reply
 from kvgrove.chat.replies.tools import Tool
 from kvgrove.chat.replies.turn import Turn
 from kvgrove.grammar.constraint import Grammars
-from kvgrove.grammar.schema import MOST_PROPERTIES
+from kvgrove.grammar.limits import MOST_KEYS
 from kvgrove.text.load import read_tokenizer_folder
 from tests.support.chats import ADDED, SPECIAL, write_chat_model
 from tests.support.tiny import VOCAB_SIZE
@@ -132,7 +133,7 @@ def test_a_record_as_zod_writes_it(fits):
     [
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ({"not": {"type": "string"}}, "not"),
-        ({"properties": {f"p{n}": {} for n in range(15_000)}}, f"at most {MOST_PROPERTIES:,}"),
+        ({"properties": {f"p{n}": {} for n in range(15_000)}}, f"at most {MOST_KEYS:,}"),
     ],
     ids=["oneOf", "not", "large"],
 )
@@ -177,7 +178,7 @@ def forced(form):
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form.opening + form.call[:9])
 def test_a_strict_call_is_held_to_its_schema_in_its_own_format(grammars, accepts, form):
     def allows(arguments):
-        call = Call("trip", arguments, "abcdefghi")
+        call = ToolCall("trip", arguments, "abcdefghi")
         return accepts(grammars.for_turn(forced(form)), write_calls([call], form))
 
     assert allows(TRIP)
@@ -206,7 +207,7 @@ def test_whatever_the_grammar_allows_is_read_as_a_valid_call(grammars, tokenizer
                 constraint.advance(token)
                 text += tokenizer.token_bytes(token)
 
-        call, *rest = read_reply(forced(form), text.decode(), cut=False)
-        assert isinstance(call, Call), text
-        assert not rest, text
-        Trip.model_validate_json(json.dumps(call.arguments), strict=True)
+        message = as_message(read_reply(forced(form), text.decode(), cut=False))
+        assert message.keys() == {"role", "tool_calls"}, text
+        (call,) = message["tool_calls"]
+        Trip.model_validate_json(json.dumps(call["function"]["arguments"]), strict=True)

@@ -5,20 +5,24 @@ from __future__ import annotations
 import codecs
 import re
 import threading
-from collections.abc import Collection
-from functools import lru_cache
+from collections.abc import Collection, Hashable
+from contextlib import nullcontext
 from itertools import takewhile
 from typing import TYPE_CHECKING, Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvgrove.chat.replies.calls import Call
 from kvgrove.chat.replies.reader import new_reader
 from kvgrove.chat.replies.turn import Turn
 from kvgrove.errors import InvalidRequest
+from kvgrove.grammar.lark import regex_terminal
+from kvgrove.grammar.limits import MOST_CHARACTERS, MOST_KEYS, check_regex
 from kvgrove.grammar.reply_grammar import reply_grammar
 from kvgrove.grammar.schema import guided, read_schema
+from kvgrove.grammar.threads import GrammarThread
+from kvgrove.grammar.trial import INITIAL_FUEL, is_always_cheap, passes_trial
 from kvgrove.text.marked import plain
 from kvgrove.text.tokenizer import Tokenizer, check_text
 
@@ -28,10 +32,14 @@ if TYPE_CHECKING:
 _COMPILED_GRAMMARS = 32
 _LONGEST_ERROR = 400
 _DEAD_END = "no token of this model can continue a match. Loosen it."
+_TOO_COSTLY = "it is too large or too intricate. Simplify it."
 
 
 class Constraint(Protocol):
-    """What one reply may go on with. Not thread-safe: `copy` it for each reply."""
+    """Says which tokens may come next in one reply. Not thread-safe: `copy` it for each reply.
+
+    `allowed` and `forced` can be slow, so the engine's loop leaves them to a `GrammarThread`.
+    """
 
     def copy(self) -> Constraint: ...
 
@@ -67,6 +75,7 @@ class _Matcher:
         self._keyword = keyword
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
+        self._bits: bytes | None = None  # The mask of the next token, once it is computed.
 
     def copy(self) -> _Matcher:
         matcher = self._matcher.deep_copy()
@@ -82,8 +91,7 @@ class _Matcher:
         return self._matcher.is_accepting()
 
     def allowed(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        bits = np.frombuffer(self._compute_mask(), np.uint8)
         mask = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
         mask[list(self._eos_ids)] = self.satisfied
         if not mask.any():
@@ -91,14 +99,22 @@ class _Matcher:
         return mask
 
     def forced(self) -> list[int]:
+        self._compute_mask()  # This finds the forced text too, and unlike the next frees the GIL.
         tokens = self._matcher.compute_ff_tokens()
         self._check()
         return list(takewhile(lambda token: token not in self._eos_ids, tokens))
 
     def advance(self, token: int) -> None:
         if token not in self._eos_ids:
+            self._bits = None
             self._matcher.consume_token(token)
             self._check()
+
+    def _compute_mask(self) -> bytes:
+        if self._bits is None:
+            self._bits = self._matcher.compute_bitmask()
+            self._check()
+        return self._bits
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -132,27 +148,39 @@ class _OneCall:
     def advance(self, token: int) -> None:
         self._tokens.append(token)
         parts = self._reader.push(self._decoder.decode(self._tokenizer.token_bytes(token)))
-        self.finished |= any(isinstance(part, Call) for part in parts)
+        self.finished |= any(part.kind == "tool_call" for part in parts)
 
 
 class Grammars:
-    """Compiles grammars for one vocabulary. Thread-safe, and free until first used."""
+    """Compiles grammars for one vocabulary. Thread-safe, and free until first used.
+
+    Each scope has its own compiled grammars, since a quick answer would tell of another's.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = tuple(token for token in eos_ids if 0 <= token < vocab_size)
-        self._lock = threading.Lock()
         self._index: LLTokenizer | None = None
-        self._compiled = lru_cache(_COMPILED_GRAMMARS)(self._compile)
+        self._index_lock = threading.Lock()
+        self._lock = threading.Lock()  # For the next two, and never held while compiling.
+        self._compiled: dict[tuple[Hashable, str, str], _Matcher] = {}  # The oldest use first.
+        self._turns: WeakValueDictionary[Hashable, threading.Semaphore] = WeakValueDictionary()
 
-    def compile(self, *, regex: str | None = None, json_schema: object = None) -> Constraint:
+    def compile(
+        self, *, regex: str | None = None, json_schema: object = None, scope: Hashable = None
+    ) -> Constraint:
         """A constraint at the start of a reply. Raises `InvalidRequest` for a bad grammar."""
         keyword, rule = _content_rule(regex, json_schema)
-        return self._start(keyword, f"start: {rule}")
+        return self._start(keyword, f"start: {rule}", scope)
 
     def for_turn(
-        self, turn: Turn, *, regex: str | None = None, json_schema: object = None
+        self,
+        turn: Turn,
+        *,
+        regex: str | None = None,
+        json_schema: object = None,
+        scope: Hashable = None,
     ) -> Constraint | None:
         """The constraint on the reply to a chat, whose content may have a regex or a schema."""
         keyword, content = "", None
@@ -164,29 +192,57 @@ class Grammars:
         if turn.holds_calls or turn.calls_beside_schema:
             keyword = f"{keyword} or these tools" if keyword else "tool's schema"
         controls = {t: i for i, t in self._tokenizer.controls.texts.items() if i < self._vocab_size}
-        return self._start(keyword, reply_grammar(turn, content, controls))
+        return self._start(keyword, reply_grammar(turn, content, controls), scope)
 
     def matches(self, regex: str, text: str) -> bool:
         """Whether all of `text` matches `regex`, in the dialect that `compile` reads."""
-        matcher = self._start("regex", f"start: {_content_rule(regex, None)[1]}")._matcher
+        matcher = self._start("regex", f"start: {_content_rule(regex, None)[1]}", None)._matcher
         tokens = self._tokenizer.encode_continuation(plain(text))
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
-    def _start(self, keyword: str, grammar: str) -> _Matcher:
+    def _start(self, keyword: str, grammar: str, scope: Hashable) -> _Matcher:
         check_text(grammar)
+        key = scope, keyword, grammar
+        if (matcher := self._recall(key)) is None:
+            with self._lock:
+                turn = self._turns.setdefault(scope, threading.Semaphore())
+            # A scope compiles one large grammar at a time, which bounds its memory and its cores.
+            with nullcontext() if is_always_cheap(grammar) else turn:
+                matcher = self._recall(key) or (
+                    GrammarThread().submit(lambda: self._compile(keyword, grammar)).result()
+                )
+                self._remember(key, matcher)
+        return matcher.copy()
+
+    def _recall(self, key: tuple[Hashable, str, str]) -> _Matcher | None:
         with self._lock:
-            return self._compiled(keyword, grammar).copy()
+            if key in self._compiled:
+                self._compiled[key] = self._compiled.pop(key)
+            return self._compiled.get(key)
+
+    def _remember(self, key: tuple[Hashable, str, str], matcher: _Matcher) -> None:
+        with self._lock:
+            compiled = self._compiled
+            compiled[key] = matcher
+            while len(compiled) > _COMPILED_GRAMMARS or (
+                sum(len(grammar) for *_, grammar in compiled) > 2 * MOST_CHARACTERS
+            ):
+                del compiled[next(iter(compiled))]
 
     def _compile(self, keyword: str, grammar: str) -> _Matcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        if self._index is None:
-            self._index = _index_vocabulary(self._tokenizer, self._vocab_size)
-        limits = LLParserLimits(verbose_errors=False)
+        if not is_always_cheap(grammar) and not passes_trial(grammar):
+            raise _invalid(keyword, _TOO_COSTLY)
+        with self._index_lock:
+            if self._index is None:
+                self._index = _index_vocabulary(self._tokenizer, self._vocab_size)
+        limits = LLParserLimits(
+            max_items_in_row=5 * MOST_KEYS, initial_lexer_fuel=INITIAL_FUEL, verbose_errors=False
+        )
         matcher = LLMatcher(self._index, grammar, log_level=0, limits=limits)
         constraint = _Matcher(matcher, keyword, self._vocab_size, self._eos_ids)
-        matcher.compute_bitmask()  # A grammar that nothing matches fails here, before any work.
-        constraint._check()
+        constraint._compute_mask()  # A grammar that nothing matches fails here, before any work.
         return constraint
 
 
@@ -216,24 +272,21 @@ def _index_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
 
 def _content_rule(regex: object, json_schema: object) -> tuple[str, str]:
     """Which of the two was given, and its rule in llguidance's Lark syntax."""
-    from llguidance import regex_to_lark
-
     if (regex is None) == (json_schema is None):
         raise InvalidRequest("Give either regex or json_schema, not both.")
     if regex is None:
         return "json_schema", guided(read_schema(json_schema))
     if not isinstance(regex, str):
         raise InvalidRequest(f"regex must be a str, not {type(regex).__name__}.")
-    check_text(regex)
-    # Whoever writes \d wants 0 to 9, not the digits of every script.
-    return "regex", f"/{regex_to_lark(regex or '(?:)', 'd')}/"
+    check_regex(regex)
+    return "regex", regex_terminal(regex)
 
 
 def _invalid(keyword: str, cause: str) -> InvalidRequest:
     if cause.startswith("NoExtension"):
         cause = _DEAD_END
     elif re.search("panic|too large|too big|[Tt]oo many|fuel", cause):
-        cause = "it is too large or too intricate. Simplify it."
+        cause = _TOO_COSTLY
     # The rest points into a grammar that the user never saw, or names llguidance's own options.
     cause = re.sub(
         r"(?s)^at \d+\(\d+\): | \(in regex\)|\n +\d+ \| .*|<non-verbose/>|failed to compile JSON "

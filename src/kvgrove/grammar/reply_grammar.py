@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Mapping
+from functools import cached_property
 
-from kvgrove.chat.replies.formats import JSON, CallFormat
+from kvgrove.chat.replies.formats import JSON, CallFormat, Notation
 from kvgrove.chat.replies.turn import Turn
 from kvgrove.errors import InvalidRequest
 from kvgrove.grammar.argument_grammar import ArgumentRules
+from kvgrove.grammar.custom_input import custom_arguments
 from kvgrove.grammar.lark import ANY, Lark, quoted
+from kvgrove.grammar.limits import MOST_TOOLS, check_json, check_limit
 from kvgrove.grammar.schema import Schema, guided, moved, read_schema
 
 _ID = "[a-zA-Z0-9]{9}"  # The only models that write ids are Mistral's.
@@ -20,7 +23,7 @@ def reply_grammar(turn: Turn, content: str | None, controls: Mapping[str, int]) 
         return _ReplyRules(turn, controls).source(content)
     except InvalidRequest:
         raise
-    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+    except (AttributeError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"A tool's parameters are not a valid schema: {error}.") from None
 
 
@@ -30,6 +33,7 @@ class _ReplyRules:
         # A tag leads into one format: the first, which is nearest to the template's.
         by_tag = {form.tag: form for form in reversed(turn.forms)}
         self._forms = [form for form in turn.forms if by_tag[form.tag] is form]
+        self._arguments: dict[tuple[str, Notation], str] = {}
 
     def source(self, content: str | None) -> str:
         turn, lark, thinking = self._turn, self._lark, self._turn.thinking
@@ -90,20 +94,23 @@ class _ReplyRules:
 
     def _after_tag(self, form: CallFormat) -> str:
         lark = self._lark
-        calls = self._object(form) if form.is_object else self._patterned(form)
+        has_custom = any(tool.input_grammar for tool in self._turn.tools.values())
+        calls = self._object(form) if form.is_object and not has_custom else self._patterned(form)
         if self._turn.parallel and form.separator is not None:
             calls += f" ({lark.literal(form.separator)} {calls})*"
         opening = form.opening[form.opening.index(form.tag) + len(form.tag) :]
         return lark.rule(f"{lark.literal(opening)} {calls} {lark.literal(form.closing)}")
 
+    @cached_property
     def _schemas(self) -> dict[str, Schema]:
         turn = self._turn
-        return {
-            name: read_schema(
-                tool.parameters if tool.strict or turn.required else {"type": "object"}
-            )
+        check_limit("The list of tools", len(turn.tools), MOST_TOOLS, "entries")
+        given = {
+            name: tool.parameters if tool.strict or turn.required else {"type": "object"}
             for name, tool in turn.tools.items()
         }
+        check_json(given, "The list of strict tools")
+        return {name: read_schema(schema) for name, schema in given.items()}
 
     def _object(self, form: CallFormat) -> str:
         """A call that is one JSON object."""
@@ -113,7 +120,7 @@ class _ReplyRules:
             # Arguments that break one tool's schema would lead into the name of a free tool.
             orders = [fields for fields in orders if next(iter(fields)) == "name"] or orders
         calls, definitions = [], {}
-        for number, (name, parameters) in enumerate(self._schemas().items()):
+        for number, (name, parameters) in enumerate(self._schemas.items()):
             place = f"#/$defs/tool{number}"
             definitions[f"tool{number}"] = moved(parameters, place)
             schemas = {
@@ -125,17 +132,30 @@ class _ReplyRules:
                 properties = {key: schemas[field] for key, field in fields.items()}
                 call = {"type": "object", "properties": properties, "required": list(properties)}
                 calls.append(call | {"additionalProperties": False})
-        return self._lark.rule(guided({"anyOf": calls, "$defs": definitions}))
+        return self._lark.shared_rule(guided({"anyOf": calls, "$defs": definitions}))
 
     def _patterned(self, form: CallFormat) -> str:
-        """A call whose name stands outside of its arguments."""
+        """A call that is written out piece by piece: its name first, and then its arguments."""
         lark, calls = self._lark, []
-        head, _, tail = form.call.replace("$note", form.note).partition("$arguments")
-        for name, parameters in self._schemas().items():
-            if form.notation is JSON:
-                arguments = lark.rule(guided(parameters))
-            else:
-                arguments = ArgumentRules(lark, parameters).arguments(form.notation)
-            texts = (lark.literal(text.replace("$name", name)) for text in head.split("$id"))
-            calls.append(f"{f' /{_ID}/ '.join(texts)} {arguments} {lark.literal(tail)}")
+        alike = [other.call for other in self._turn.forms if other.opening == form.opening]
+        call = min(alike, key=lambda call: call.index("$name")) if form.is_object else form.call
+
+        def with_ids(text: str, name: str) -> str:
+            texts = (lark.literal(part.replace("$name", name)) for part in text.split("$id"))
+            return f" /{_ID}/ ".join(texts)
+
+        head, _, tail = call.replace("$note", form.note).partition("$arguments")
+        for name in self._schemas:
+            if (name, form.notation) not in self._arguments:
+                self._arguments[name, form.notation] = self._arguments_of(name, form.notation)
+            arguments = self._arguments[name, form.notation]
+            calls.append(f"{with_ids(head, name)} {arguments} {with_ids(tail, name)}")
         return lark.either(calls)
+
+    def _arguments_of(self, name: str, notation: Notation) -> str:
+        lark, schema = self._lark, self._schemas[name]
+        if grammar := self._turn.tools[name].input_grammar:
+            return lark.rule(custom_arguments(lark, *grammar, notation))
+        if notation is JSON:
+            return lark.shared_rule(guided(schema))
+        return ArgumentRules(lark, schema).arguments(notation)

@@ -8,17 +8,17 @@ from typing import Any
 
 from kvgrove.chat.replies.tools import referred
 from kvgrove.errors import InvalidRequest
+from kvgrove.grammar import limits
+from kvgrove.grammar.limits import check_json, check_limit
 
 Schema = dict[str, Any]
-
-# In a whole schema. llguidance fails on many more, and its time is quadratic in the optional ones.
-MOST_PROPERTIES, MOST_OPTIONAL = 10_000, 5_000
 
 # One way to write the white space lets keys and punctuation be forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _UNIONS = ("anyOf", "oneOf", "allOf")
 _OTHER_PARTS = ("items", "prefixItems", "additionalProperties", "additionalItems")
+_NOTES = ("title", "description", "default", "examples", "$comment")
 _ALLOWS_MORE = {"additionalProperties", "patternProperties", "unevaluatedProperties", "$ref"}
 
 
@@ -27,8 +27,11 @@ def read_schema(given: object) -> Schema:
     if isinstance(given, type) and hasattr(given, "model_json_schema"):
         given = given.model_json_schema()
     try:
+        check_json(given)
         value = json.loads(given) if isinstance(given, str) else given
         if isinstance(value, Mapping):
+            if value is not given:
+                check_json(value)
             schema: Schema = json.loads(json.dumps(dict(value), allow_nan=False))
             _prepare(schema)
             return schema
@@ -46,7 +49,7 @@ def guided(schema: Schema) -> str:
     """A prepared schema as a rule in llguidance's Lark syntax."""
     own = schema.get("x-guidance", {})
     options = _LAYOUT | own if isinstance(own, dict) else own
-    return "%json " + json.dumps({**schema, "x-guidance": options})
+    return "%json " + json.dumps({**schema, "x-guidance": options}, separators=(",", ":"))
 
 
 def moved(schema: Schema, place: str) -> Schema:
@@ -60,59 +63,88 @@ def moved(schema: Schema, place: str) -> Schema:
     return copy
 
 
+def standing_alone(part: Schema, root: Schema) -> Schema:
+    """A copy of a part of `root`, with the definitions that it needs and no others."""
+    names: dict[str, str] = {}
+    originals, copies, characters = [part], [], 0
+    for original in originals:
+        text = json.dumps(without_definitions(original))
+        characters += len(text)
+        check_limit("This tool's schema", characters, limits.MOST_CHARACTERS, "characters")
+        copies.append(json.loads(text))
+        for inner in _walk(copies[-1]):
+            if (target := referred(root, reference := inner.get("$ref"))) is not None:
+                if reference not in names:
+                    names[reference] = f"d{len(names)}"
+                    originals.append(target)
+                inner["$ref"] = f"#/$defs/{names[reference]}"
+    definitions = dict(zip(names.values(), copies[1:], strict=True))
+    return {**copies[0], "$defs": definitions} if definitions else copies[0]
+
+
+def without_definitions(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    return {key: v for key, v in schema.items() if key not in ("$defs", "definitions", "$id")}
+
+
 def _prepare(root: Schema) -> None:
     parts = list(_walk(root))
-    _check_size(parts)
+    references = {part["$ref"] for part in parts if isinstance(part.get("$ref"), str)}
+    check_limit("This schema", len(references), limits.MOST_REFERENCES, "targets of $ref")
     stay_open = _combined_parts(root, parts)
+    properties = optional = 0
     for part in parts:
+        for note in _NOTES:
+            part.pop(note, None)
         # The standard makes a format that is not known a mere note.
-        if isinstance(part.get("format"), str) and not _is_known_format(part["format"]):
+        if isinstance(part.get("format"), str) and not _is_known_format(part["format"][:40]):
             del part["format"]
         if "propertyNames" in part:
             _restate_property_names(root, part)
         if id(part) not in stay_open and _is_plain_object(part):
             part["additionalProperties"] = False  # Or a model invents keys until its limit.
+        listed, required = _names(part.get("properties")), _names(part.get("required"))
+        properties += len(listed | required)
+        optional += len(listed - required)
+        check_limit("An object of this schema", len(listed | required), limits.MOST_KEYS, "keys")
+        check_limit("This schema", properties, limits.MOST_PROPERTIES, "properties")
+        check_limit("This schema", optional, limits.MOST_OPTIONAL, "optional properties")
+    check_json(root)  # Restating `propertyNames` repeats parts.
 
 
-def _check_size(parts: list[Schema]) -> None:
-    count = optional = 0
-    for part in parts:
-        if isinstance(listed := part.get("properties"), dict):
-            required = part["required"] if isinstance(part.get("required"), list) else []
-            count += len(listed)
-            optional += len(listed.keys() - map(str, required))
-    if count > MOST_PROPERTIES or optional > MOST_OPTIONAL:
-        raise InvalidRequest(
-            f"This schema has {count:,} properties, {optional:,} of them optional. A schema may "
-            f"have at most {MOST_PROPERTIES:,}, and {MOST_OPTIONAL:,} optional ones. Split it."
-        )
+def _names(names: object) -> set[str]:
+    return set(map(str, names)) if isinstance(names, dict | list) else set()
 
 
-def _walk(schema: object) -> Iterator[Schema]:
-    """`schema` and each schema inside it."""
-    pending = [schema]
+def _walk(schema: object, seen: set[int] | None = None) -> Iterator[Schema]:
+    """`schema` and each schema inside it. Those in `seen` are skipped, and the others added."""
+    pending, seen = [schema], set() if seen is None else seen
     while pending:
         part = pending.pop()
+        if not isinstance(part, list | dict) or id(part) in seen:
+            continue
+        seen.add(id(part))
         if isinstance(part, list):
             pending += part
-        elif isinstance(part, dict):
-            yield part
-            pending += [part.get(key) for key in (*_UNIONS, *_OTHER_PARTS)]
-            pending += [[*part[key].values()] for key in _MAPS if isinstance(part.get(key), dict)]
+            continue
+        yield part
+        for key, inner in part.items():
+            if key in _MAPS and isinstance(inner, dict):
+                pending += inner.values()
+            elif key in _UNIONS or key in _OTHER_PARTS:
+                pending.append(inner)
 
 
 def _combined_parts(root: Schema, parts: list[Schema]) -> set[int]:
     """The ids of the schemas that describe an object only together with another."""
-    pending = [part.get("allOf") for part in parts]
+    pending = [part["allOf"] for part in parts if "allOf" in part]
     for part in parts:
         if "properties" in part or "required" in part:
             pending += [part.get("anyOf"), part.get("oneOf"), referred(root, part.get("$ref"))]
     found: set[int] = set()
     while pending:
-        for part in _walk(pending.pop()):
-            if id(part) not in found:
-                found.add(id(part))
-                pending.append(referred(root, part.get("$ref")))
+        pending += [referred(root, part.get("$ref")) for part in _walk(pending.pop(), found)]
     return found
 
 
@@ -135,9 +167,9 @@ def _restate_property_names(root: Schema, part: Schema) -> None:
     if isinstance(names, dict) and "$ref" in names:
         names = referred(root, names["$ref"])
     names = {} if names is True else names
-    if not isinstance(names, dict):
+    if not isinstance(names, dict) or len(names) > 20:  # No schema of names has so many keywords.
         return
-    rules = names.keys() - {"type", "title", "description", "format", "default", "examples"}
+    rules = names.keys() - {"type", "format", *_NOTES}
     values = part.get("additionalProperties", {})
     if rules and ("properties" in part or "patternProperties" in part):
         return
@@ -160,5 +192,5 @@ def _restate_property_names(root: Schema, part: Schema) -> None:
 def _is_known_format(name: str) -> bool:
     from llguidance import LLMatcher
 
-    trial = f"start: {guided({'type': 'string', 'format': name})}"
-    return bool(re.fullmatch(r"[a-z0-9-]{1,30}", name)) and not LLMatcher.validate_grammar(trial)
+    sample = f"start: {guided({'type': 'string', 'format': name})}"
+    return bool(re.fullmatch(r"[a-z0-9-]{1,30}", name)) and not LLMatcher.validate_grammar(sample)

@@ -2,10 +2,9 @@
 
 import math
 import secrets
-from array import array
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -15,24 +14,28 @@ from kvgrove.batch import DRAWN, PAGE_SIZE, Asks, Extra, Results
 from kvgrove.cache.lease import Lease
 from kvgrove.cache.tree import continuation
 from kvgrove.checks import choice, flag, refuse, token_ids, unwrap, whole_number
-from kvgrove.errors import InvalidRequest
+from kvgrove.errors import Error, InvalidRequest
 from kvgrove.grammar.constraint import Constraint
+from kvgrove.grammar.lookahead import Lookahead
+from kvgrove.grammar.threads import GrammarThread
+from kvgrove.runtime.drafter import Drafter
 from kvgrove.runtime.instance import Instance
+from kvgrove.runtime.loop import step_failure
 from kvgrove.runtime.work import PromptScorer, Work
 from kvgrove.sampling import Sampler, Sampling, read_sampling
+from kvgrove.text.thinking import ThinkingTags, ThinkingTracker
 from kvgrove.text.tokenizer import TextStream
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
-_SHORTEST_MATCH = 3
-_LONGEST_MATCH = 12
-_WIDTH = array("i").itemsize
+DEFAULT_MAX_TOKENS = 256  # For text that has no end of its own.
 
 
 class Keywords(TypedDict, total=False):
     """The keywords of `generate`, `sample` and `stream`. For each, None means the default."""
 
     max_tokens: int | None
+    max_thinking_tokens: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -60,6 +63,7 @@ class Options:
 
     sampling: Sampling
     max_tokens: int
+    max_thinking_tokens: int | None
     stop: tuple[str, ...]
     stop_tokens: frozenset[int]  # With the model's own, unless they are ignored.
     ignored_eos: frozenset[int]
@@ -70,16 +74,27 @@ class Options:
     speculate: bool
     context_size: int
     keep: int | None  # The tokens that a sliding window keeps. None does not slide.
+    thinking: ThinkingTags | None = None  # For a chat's reply, if its stops or limit need them.
+    # The replies of one call share it, so a call keeps at most one core busy with masks.
+    grammar_thread: GrammarThread = field(default_factory=GrammarThread)
 
     def slide(self, window: list[int]) -> int:
-        """Cut an over-full window down to size, and return how many tokens went."""
-        before = len(window)
-        while self.keep is not None and len(window) > self.context_size:
-            del window[self.keep : self.keep + (len(window) - self.keep) // 2]
-        return before - len(window)
+        """Cut an over-full window down to size, and return how many tokens went.
+
+        The cut moves in steps of half the room, so longer prompts with the same start get the
+        same cut for a long while, and hit.
+        """
+        excess = len(window) - self.context_size
+        if self.keep is None or excess <= 0:
+            return 0
+        step = (self.context_size + 1 - self.keep) // 2
+        dropped = math.ceil(excess / step) * step
+        del window[self.keep : self.keep + dropped]
+        return dropped
 
 
 def read_options(instance: Instance, keywords: Mapping[str, Any]) -> Options:
+    """Check the keywords of `generate`. A grammar among them is compiled outside any scope."""
     if unknown := sorted(keywords.keys() - Keywords.__annotations__.keys()):
         raise InvalidRequest(
             f"There is no keyword {unknown[0]!r}. There are: {', '.join(Keywords.__annotations__)}."
@@ -92,10 +107,13 @@ def read_options(instance: Instance, keywords: Mapping[str, Any]) -> Options:
     slides = choice("overflow", given.get("overflow", "error"), ("error", "slide")) == "slide"
     keep = whole_number("keep", given.get("keep", 0), 0, instance.context_size - 1)
     grammar = {name: given[name] for name in ("regex", "json_schema") if name in given}
-    top = given.get("top_logprobs")
+    top, thinking = given.get("top_logprobs"), given.get("max_thinking_tokens")
     return Options(
         sampling=read_sampling(given, instance.vocab_size),
-        max_tokens=whole_number("max_tokens", given.get("max_tokens", 256)),
+        max_tokens=whole_number("max_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS)),
+        max_thinking_tokens=None
+        if thinking is None
+        else whole_number("max_thinking_tokens", thinking),
         stop=_stop_strings(given.get("stop", ())),
         stop_tokens=(instance.eos_ids | stop_tokens).difference(ignored),
         ignored_eos=frozenset(ignored),
@@ -123,9 +141,9 @@ def read_seeds(seed: Any, prompts: int) -> list[int]:
 
 
 class Generation(Work):
-    """A request that goes on: each row gives a token, which is then pending in its turn.
+    """The work that writes one reply. Each row gives a token, which the next step computes.
 
-    `updates` only grows, so other threads may read it, and the reply up to what it says.
+    `updates` only grows, so other threads may read it, and the tokens that it counts as safe.
     """
 
     def __init__(
@@ -149,18 +167,23 @@ class Generation(Work):
         self.reply: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
-        self.stream = TextStream(instance.tokenizer, prompt, options.stop)
+        self._thinking = ThinkingTracker(options.thinking) if options.thinking else None
+        self.stream = TextStream(instance.tokenizer, prompt, options.stop, self._thinking)
         self.updates: list[int] = []  # How many tokens are safe after each.
         self.update_texts: list[str] = []  # The new text of each.
         self.on_update: set[Callable[[], None]] = set()
         self.finish_reason: FinishReason | None = None
         self.stopped_by: str | int | None = None
+        self.warnings: Mapping[str, str] = {}  # For a reply that is "cut", or "empty".
 
+        self._loop, self._tokenizer = instance.loop, instance.tokenizer
         self._sampler = Sampler(options.sampling, prompt, seed, sample)
         self._sampler.see_window(window)
         self._constraint = options.constraint.copy() if options.constraint else None
         self._forced: deque[int] = deque()  # The constraint has already moved past these.
         self._mask: NDArray[np.uint8] | None = None  # For the draw after them.
+        self._lookahead: Lookahead | None = None  # While those two are being computed.
+        self._thinking_tokens = 0
         self._drafter = Drafter()
         self._draft: list[int] = []
         self._text = ""
@@ -171,7 +194,8 @@ class Generation(Work):
         self.wants_snapshot = options.use_cache
         self.drafts_are_right = options.constraint is not None
         self.is_serial = self.drafts_are_right or self._sampler.has_history or not options.use_cache
-        self._look_ahead()
+        self.is_serial |= options.max_thinking_tokens is not None and self._thinking is not None
+        self._prepare_next()
         self._set_stop_row()
 
     @property
@@ -179,15 +203,39 @@ class Generation(Work):
         return self.finish_reason is not None and (self._drew or not self.pending)
 
     @property
+    def warning(self) -> str | None:
+        """What the caller should be told of the way in which the reply ended."""
+        if self.finish_reason == "length":
+            return self.warnings.get("cut")
+        is_empty = isinstance(self.stopped_by, int) and not self.stream.text.strip()
+        return self.warnings.get("empty") if is_empty else None
+
+    @property
     def _drew(self) -> bool:
         return bool(self.reply) or self.stopped_by is not None
+
+    def catch_up(self) -> None:
+        """Also take the constraint's next tokens, or sit out steps until they are known."""
+        super().catch_up()
+        if (lookahead := self._lookahead) is None:
+            return
+        self.paused = True
+        if not lookahead.is_ready(self._loop.wake):
+            return
+        self._lookahead = None
+        if (error := lookahead.future.exception()) is not None:
+            self._loop.cancel([self], error if isinstance(error, Error) else step_failure(error))
+            return
+        forced, self._mask = lookahead.future.result()
+        self._forced += forced
+        self.paused = False
 
     def propose(self, spare: int) -> list[int]:
         options, self._draft = self.options, []
         if self.finish_reason is not None or not options.use_cache:
             return []
         most = self.stop_row - len(self.tokens)
-        if self._constraint is not None:
+        if self._constraint is not None or self._forced:
             self._draft = list(self._forced)[: max(most, 0)]
         elif options.speculate and (most := min(most, spare)) > 0:
             self._draft = self._from_tree(most) or self._drafter.guess(self.tokens, most)
@@ -208,6 +256,7 @@ class Generation(Work):
             return 1
         used = 0
         for row in rows:
+            was_free = not self._forced
             token = self._add_token(results, row)
             used += 1
             if used == len(rows):
@@ -216,7 +265,8 @@ class Generation(Work):
             right = token == self._draft[used - 1]
             if used == 1:
                 self._drafter.judge(right)
-            if not right or self.finish_reason is not None:
+            must_close = was_free and self._forced  # The next row was drawn, where it is forced.
+            if not right or must_close or self.finish_reason is not None:
                 break
         return used
 
@@ -247,6 +297,8 @@ class Generation(Work):
         self._set_stop_row()
 
     def conclude(self) -> None:
+        if self._lookahead is not None:
+            self._lookahead.future.cancel()
         if self.finish_reason is None or self.cancelled:
             self.finish_reason = "cancelled" if self.cancelled else "length"
         self._text += self.stream.flush()
@@ -278,7 +330,10 @@ class Generation(Work):
         if forced:
             self._forced.popleft()
         elif token < 0:
-            raise InvalidRequest("logit_bias bans every token that may come next. Ban fewer.")
+            raise InvalidRequest(
+                "Every token that may come next is banned, by logit_bias or by the model's "
+                "generation_config.json. Ban fewer, or allow more."
+            )
         elif token in options.stop_tokens and self._may_end():
             self.finish_reason, self.stopped_by = "stop", token
             return token
@@ -288,20 +343,25 @@ class Generation(Work):
         self.logprobs.append(results.logprobs[row])
         if options.top_logprobs is not None:
             self.top_logprobs.append((self._top and results.answers[row].top) or {})
+        self._thinking_tokens += self._is_thinking
         self._text += self.stream.push(token)
         if self.is_serial:
             self._sampler.accept(token)
             if self._constraint is not None and not forced:
                 self._constraint.advance(token)
                 self._mask = None
-        self._look_ahead()
+        self._prepare_next()
         return token
+
+    @property
+    def _is_thinking(self) -> bool:
+        return self._thinking is not None and self._thinking.stage == "thinking"
 
     def _may_end(self) -> bool:
         """Inside a constraint, a stop token is just a part of the text."""
         return self._constraint is None or self._constraint.satisfied
 
-    def _look_ahead(self) -> None:
+    def _prepare_next(self) -> None:
         """End the reply if no token may follow, or find the ones that must."""
         options, constraint = self.options, None if self._forced else self._constraint
         full = options.keep is None and len(self.tokens) >= options.context_size
@@ -309,21 +369,25 @@ class Generation(Work):
             self.finish_reason = "stop"
         elif full or len(self.reply) >= options.max_tokens:
             self.finish_reason = "length"
-        elif constraint is not None and self._mask is None:
-            self._follow(constraint, options.max_tokens - len(self.reply))
+        elif not self._forced and self._mask is None:
+            self._limit_thinking()
+            if constraint is not None:
+                most = options.max_tokens - len(self.reply) - len(self._forced)
+                thread, banned = options.grammar_thread, options.ignored_eos
+                self._lookahead = Lookahead(thread, constraint, most, banned)
 
-    def _follow(self, constraint: Constraint, most: int) -> None:
-        """Move past the forced tokens and find what may come after, so one step does both."""
-        while len(self._forced) < most and not constraint.finished:
-            forced = constraint.forced()
-            if not forced:
-                allowed = constraint.allowed()
-                allowed[list(self.options.ignored_eos)] = False
-                self._mask = np.packbits(allowed, bitorder="little")
-                return
-            for token in forced:
+    def _limit_thinking(self) -> None:
+        """Force the closing tag, if the thinking has used up its tokens."""
+        most, constraint = self.options.max_thinking_tokens, self._constraint
+        if most is None or not self._is_thinking or self._thinking_tokens < most:
+            return
+        if constraint is not None and not self.stream.is_whole:
+            return  # A grammar allows no tag inside a character.
+        assert self._thinking is not None
+        self._forced += self._tokenizer.encode_continuation(self._thinking.rest_of_closing)
+        if constraint is not None:
+            for token in self._forced:
                 constraint.advance(token)
-            self._forced.extend(forced)
 
     def _announce(self) -> None:
         self.update_texts.append(self._text)
@@ -332,38 +396,6 @@ class Generation(Work):
         if self.on_update:
             for callback in list(self.on_update):
                 callback()
-
-
-class Drafter:
-    """Guesses how a reply goes on, from where its last tokens came before.
-
-    It guesses further after a longer match, and asks for longer matches after wrong guesses.
-    """
-
-    def __init__(self) -> None:
-        self._history = bytearray()
-        self._doubt = 0
-
-    def guess(self, tokens: list[int], most: int) -> list[int]:
-        """`tokens` may only grow from call to call."""
-        self._history += array("i", tokens[len(self._history) // _WIDTH :]).tobytes()
-        needed = _SHORTEST_MATCH + self._doubt
-        length, follower = needed, 0
-        while length <= _LONGEST_MATCH and (found := self._after_earlier(length)):
-            length, follower = length + 1, found
-        count = min(2 * (length - needed) - 1, most)
-        # A match that overlaps the end is a loop, which goes on with its period.
-        return [tokens[follower + i % (len(tokens) - follower)] for i in range(count)]
-
-    def judge(self, first_was_right: bool) -> None:
-        self._doubt = max(self._doubt - 1, 0) if first_was_right else min(self._doubt + 1, 4)
-
-    def _after_earlier(self, length: int) -> int:
-        """The position after the latest earlier copy of the last `length` tokens, or 0."""
-        pattern, end = self._history[-length * _WIDTH :], len(self._history) - _WIDTH
-        while (at := self._history.rfind(pattern, 0, end)) > 0 and at % _WIDTH:
-            end = at + len(pattern) - 1
-        return at // _WIDTH + length if at >= 0 else 0
 
 
 def _stop_tokens(ids: Any, vocab_size: int) -> frozenset[int]:

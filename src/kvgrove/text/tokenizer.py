@@ -17,6 +17,7 @@ from kvgrove.errors import ContextOverflow, InvalidRequest
 from kvgrove.text.controls import Controls
 from kvgrove.text.length import count_exceeds
 from kvgrove.text.marked import Marked, concatenate
+from kvgrove.text.thinking import ThinkingTracker
 
 LONG_TEXT = 20_000  # Characters: some 10 ms of work.
 _USUAL_TOKEN = 4  # In characters.
@@ -201,10 +202,15 @@ class TextStream:
 
     `safe_tokens` counts the pushed tokens whose text is wholly released. After a stop,
     `remainder` is the released text past them: the start of the token that held the stop.
+    With `thinking`, stop strings count only in the answer.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_tokens: Sequence[int], stop: Sequence[str]
+        self,
+        tokenizer: Tokenizer,
+        prompt_tokens: Sequence[int],
+        stop: Sequence[str],
+        thinking: ThinkingTracker | None = None,
     ) -> None:
         self._token_bytes = tokenizer.token_bytes
         self._whole = tokenizer._whole
@@ -221,7 +227,13 @@ class TextStream:
         self._safe_characters = 0
         self.safe_tokens = 0
         self.stopped_by: str | None = None
-        self._is_idle = not self._decoder.getstate()[0]  # It holds no text and no part of a letter.
+        self._thinking = thinking  # Until the answer begins.
+        self._is_idle = self.is_whole and thinking is None  # Whether a token may just pass through.
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the tokens so far end between two characters."""
+        return not self._decoder.getstate()[0]
 
     @property
     def text(self) -> str:
@@ -243,11 +255,10 @@ class TextStream:
             return ""
         self._pushed += 1
         text = self._decoder.decode(self._token_bytes(token))
-        is_whole = not self._decoder.getstate()[0]
-        if self._is_idle and is_whole:
+        if self._is_idle and self.is_whole:
             self._whole[token] = text
         released = self._take(text, last=False)
-        self._is_idle = is_whole and not self._held and self.stopped_by is None
+        self._is_idle = self.is_whole and not (self._held or self.stopped_by or self._thinking)
         return released
 
     def flush(self) -> str:
@@ -259,8 +270,19 @@ class TextStream:
 
     def _take(self, text: str, *, last: bool) -> str:
         self._held += text
-        if not self._decoder.getstate()[0]:
+        if self.is_whole:
             self._ends.append((self._pushed, self._released + len(self._held)))
+        if (thinking := self._thinking) is None:
+            return self._take_answer(last)
+        before = self._release(thinking.skip(self._held))
+        if thinking.stage == "thinking":
+            return before + self._release(len(self._held) * last)
+        if thinking.stage != "answer" and not last:
+            return before
+        self._thinking = None
+        return before + self._take_answer(last)
+
+    def _take_answer(self, last: bool) -> str:
         hits = [(self._held.find(s), len(s), s) for s in self._stop if s in self._held]
         if hits:
             position, _, self.stopped_by = min(hits)
