@@ -1,12 +1,13 @@
 """Tenants, and who may call a server that has no keys."""
 
+import httpx
 import pytest
 
 from kvgrove.errors import InvalidRequest
 from kvgrove.server.auth import check_settings
 from kvgrove.server.middleware import PUBLIC_PATHS
 from kvgrove.server.settings import Settings
-from tests.support.server import STORY, bearer, refusal, user
+from tests.support.server import STORY, TOKEN, bearer, refusal, user
 
 KEYS = ("key-of-a", "key-of-b")
 SECRET = "SECRET " + STORY
@@ -14,6 +15,7 @@ REQUESTS = {
     "/v1/completions": {"prompt": SECRET, "max_tokens": 1},
     "/v1/chat/completions": {"messages": user(SECRET), "max_tokens": 1},
     "/v1/responses": {"input": SECRET, "max_output_tokens": 1},
+    "/v1/messages": {"messages": user(SECRET), "max_tokens": 1},
     "/v1/score": {"prompt": SECRET, "options": ["A", "B"]},
     "/v1/fill": {"template": SECRET + "{x:A|B}", "records": [{}]},
 }
@@ -24,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*options have only")  # The mod
 def cached_tokens(answer):
     usage = answer.get("usage") or answer.get("rows", [answer])[0]
     details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or usage
-    return details["cached_tokens"]
+    return details.get("cached_tokens", details.get("cache_read_input_tokens"))
 
 
 def test_a_tenant_never_hits_anothers_prompt(new_server):
@@ -79,7 +81,12 @@ def test_every_route_but_the_public_ones_needs_a_key(new_server):
     listed = server.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path in listed for method in listed[path]]
     for method, path in [*routes, ("get", "/page/state"), ("post", "/page/match")]:
-        for headers in ({}, bearer("wrong"), {"Authorization": f"Basic {KEYS[0]}"}):
+        for headers in (
+            {},
+            bearer("wrong"),
+            {"x-api-key": "wrong"},
+            {"Authorization": f"Basic {KEYS[0]}"},
+        ):
             response = server.http.request(method, path, headers=headers)
             assert response.status_code == (200 if path in PUBLIC_PATHS else 401)
     assert len(routes) > 12
@@ -139,3 +146,40 @@ def test_listening_beyond_loopback_needs_a_key_or_a_flag(host):
 def test_a_key_that_no_client_could_send_is_refused(key):
     with pytest.raises(InvalidRequest, match="--api-key"):
         check_settings(Settings(api_keys=(key,)))
+
+
+def test_without_keys_only_the_token_shows_cached_text(either_server, new_engine):
+    server = either_server(new_engine)
+    server.post("/v1/completions", prompt=STORY * 4 + "SECRET", max_tokens=1)
+    asked = {"prompt": STORY * 4 + "S?"}
+
+    def answers(**how):
+        with httpx.Client(base_url=server.url, trust_env=False, verify=False, **how) as http:
+            posts = [http.post(path, json=asked) for path in ("/page/match", "/v1/cache/explain")]
+            return [http.get("/page/state"), *posts]
+
+    for how in ({"headers": bearer(TOKEN)}, {"params": {"token": TOKEN}}):
+        assert all("ECRET" in answer.text for answer in answers(**how))
+    for how in ({}, {"headers": bearer("none")}, {"params": {"token": ""}}):
+        state, match, explained = answers(**how)
+        assert refusal(state, 401)["code"] == refusal(match, 401)["code"] == "invalid_token"
+        assert explained.json()["reason"] == "diverged"
+        assert "ECRET" not in explained.text
+
+
+def test_the_totals_of_several_tenants_need_the_token(either_server, new_engine):
+    server, (a, b) = either_server(new_engine, keys=KEYS), KEYS
+
+    def metrics(secret):
+        return server.http.get("/metrics", headers=bearer(secret)).raise_for_status().text
+
+    def figures(secret):
+        return [line for line in metrics(secret).splitlines() if "_created" not in line]
+
+    before = figures(b)
+    server.post("/v1/completions", a, prompt=[7] * 77, max_tokens=1)
+
+    assert figures(b) == before
+    assert "kvgrove_tenant_prompt_tokens_total 77.0" in figures(a)
+    assert "kvgrove_computed_tokens_total" in metrics(TOKEN)
+    refusal(server.send("/v1/completions", TOKEN, prompt="a"), 401)

@@ -1,7 +1,10 @@
 """Bodies, the queue, and clients that stall or leave."""
 
+import contextlib
+import itertools
 import json
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -219,7 +222,7 @@ def test_a_long_text_is_refused_before_it_is_tokenized_in_full(server, path, bod
 
 
 def test_tokenize_has_a_limit(server, monkeypatch):
-    monkeypatch.setattr("kvgrove.server.routes.about.MAX_TOKENIZED", 10_000)
+    monkeypatch.setattr("kvgrove.server.service.MAX_TOKENIZED", 10_000)
 
     assert server.post("/tokenize", prompt="A" * 10_000)["count"] == 10_000
     for response in (
@@ -264,3 +267,49 @@ def test_each_tenant_has_a_share_of_the_queue(new_server):
             refusal(server.send("/v1/completions", "c", prompt="a", n=5), 429)
     wait_until(server.is_idle)
     assert len(server.post("/v1/completions", "a", prompt="a", n=16)["choices"]) == 16
+
+
+def test_a_tenants_long_body_does_not_wait_for_anothers(new_server, monkeypatch):
+    server, entered, leave = new_server(keys="ab"), threading.Event(), threading.Event()
+    tokenize = server.engine.tokenize
+
+    def slow_for_a(text, *more):
+        if text.startswith("A"):
+            entered.set()
+            assert leave.wait(60)
+        return tokenize(text, *more)
+
+    monkeypatch.setattr(type(server.engine), "tokenize", lambda _, *given: slow_for_a(*given))
+    with ThreadPoolExecutor() as pool:
+        slow = [pool.submit(server.post, "/tokenize", "a", prompt="A" * 20_000) for _ in range(3)]
+        wait_until(lambda: entered.is_set() and server.service.queued == 3)
+        assert server.post("/tokenize", "b", prompt="B" * 20_000)["count"] == 20_000
+        leave.set()
+        assert all(answer.result()["count"] for answer in slow)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "ping"),
+    [
+        ("/v1/completions", {"prompt": "a", "max_tokens": 1}, ": ping"),
+        ("/v1/chat/completions", {"messages": user("a"), "max_tokens": 1}, ": ping"),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 1}, "event: response.in_progress"),
+        ("/v1/messages", {"messages": user("a"), "max_tokens": 1}, "event: ping"),
+    ],
+)
+def test_a_stream_has_pings_while_its_prompt_is_computed(
+    either_server, new_engine, path, body, ping
+):
+    engine = new_engine()
+    server = either_server(lambda: engine, ping_seconds=0.02)
+
+    with contextlib.ExitStack() as stack:
+        with Steps(engine).held():
+            answer = stack.enter_context(
+                server.http.stream("POST", path, json=body | {"stream": True})
+            )
+            lines = answer.iter_lines()
+            assert len(list(itertools.islice(filter(ping.__eq__, lines), 3))) == 3
+        *_, last = filter(None, lines)
+
+    assert any(end in last for end in ("[DONE]", '"usage":{', "message_stop"))

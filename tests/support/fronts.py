@@ -6,20 +6,19 @@ import pickle
 
 from kvgrove.cluster.serve.fleet import ReplicaLost
 from kvgrove.cluster.serve.front import Front
-from kvgrove.cluster.serve.replica import Replica
+from kvgrove.cluster.serve.replica import Replica, without_secrets
 from kvgrove.server.run import build_server
-from kvgrove.server.settings import Limits, Settings
-from tests.support.server import MODEL, listening
+from tests.support.server import listening, settings_of
 
 
 class LocalTransport:
     """To take a replica out of `replicas` is to kill it."""
 
-    def __init__(self, limits):
-        self.replicas, self.questions, self._limits = {}, [], limits
+    def __init__(self, settings):
+        self.replicas, self.questions, self._settings = {}, [], settings
 
     def add(self, name, engine):
-        self.replicas[name] = Replica(engine, (MODEL,), self._limits, name)
+        self.replicas[name] = Replica(engine, without_secrets(self._settings), name)
 
     async def describe(self):
         return [replica.facts for replica in list(self.replicas.values())]
@@ -47,10 +46,10 @@ class LocalTransport:
 
 
 @contextlib.contextmanager
-def fronting(engines, *, keys=(), **limits):
+def fronting(engines, **settings):
     """Yields the server and its transport. The replicas are called "0", "1" and so on."""
-    settings = Settings("127.0.0.1", tuple(keys), False, (MODEL,), Limits(**limits))
-    transport = LocalTransport(settings.limits)
+    settings = settings_of(**settings)
+    transport = LocalTransport(settings)
     for number, engine in enumerate(engines):
         transport.add(str(number), engine)
     front = Front(transport, settings)

@@ -18,6 +18,7 @@ from kvgrove.server.settings import Limits, Settings
 from tests.support.checks import wait_until
 
 MODEL = "tiny"
+TOKEN = "token-of-the-operator"
 STORY = "the story of the little tree that could not see the water but did know the way. "
 ENDLESS = {"prompt": "the", "max_tokens": 8000, "ignore_eos": True, "n": 8}
 
@@ -32,6 +33,10 @@ class Served:
     @property
     def engine(self):
         return self.service.engine
+
+    @property
+    def page_url(self):
+        return f"{self.url}/?token={TOKEN}"
 
     def openai(self, key="none"):
         return openai.OpenAI(
@@ -69,10 +74,14 @@ class Served:
         return (self.service.queued, counted.running, counted.waiting) == (0, 0, 0)
 
 
+def settings_of(keys=(), allow_remote=False, template_keywords=(), **limits):
+    given = "127.0.0.1", tuple(keys), allow_remote, (MODEL,), Limits(**limits)
+    return Settings(*given, TOKEN, dict(template_keywords))
+
+
 @contextlib.contextmanager
-def serving(engine, *, keys=(), allow_remote=False, **limits):
-    settings = Settings("127.0.0.1", tuple(keys), allow_remote, (MODEL,), Limits(**limits))
-    service = Service(engine, settings)
+def serving(engine, **settings):
+    service = Service(engine, settings_of(**settings))
     with listening(service, build_server(service)) as served:
         yield served
 
@@ -88,6 +97,7 @@ def listening(service, server):
         wait_until(lambda: server.started)
         try:
             with httpx.Client(base_url=url, timeout=120, trust_env=False, verify=False) as http:
+                http.headers.update({} if service.settings.api_keys else bearer(TOKEN))
                 yield Served(service, url, http, server)
         finally:
             server.should_exit = True

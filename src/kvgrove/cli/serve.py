@@ -29,6 +29,17 @@ def serve(
             help="Accept only this key. Repeat it for more: each has its own part of the cache.",
         ),
     ] = None,
+    token: Annotated[
+        str,
+        typer.Option(
+            "--token",
+            metavar="TOKEN",
+            envvar="KVGROVE_TOKEN",
+            show_default=False,
+            help="The operator's secret. Without keys it shows cached text, and is random by "
+            "default. With several keys it opens /metrics.",
+        ),
+    ] = "",
     allow_remote: Annotated[
         bool, typer.Option("--allow-remote", help="Listen beyond this machine without a key.")
     ] = False,
@@ -37,7 +48,7 @@ def serve(
         typer.Option(metavar="NAME", help="Also answer to this model name. Repeat it for more."),
     ] = None,
 ) -> None:
-    """Serve OpenAI's API, with a live view of the cache at /."""
+    """Serve OpenAI's and Anthropic's APIs, with a live view of the cache at /."""
     try:
         from kvgrove.server import run
     except ModuleNotFoundError:
@@ -45,7 +56,7 @@ def serve(
         raise InvalidRequest(message) from None
     from kvgrove.server.settings import Settings
 
-    settings = Settings(host, tuple(api_key or ()), allow_remote, tuple(alias or ()))
+    settings = Settings(host, tuple(api_key or ()), allow_remote, tuple(alias or ()), token=token)
     announce = partial(typer.echo, err=True)
     if replicas is None:
         run.serve(flags.load, settings, port, announce)

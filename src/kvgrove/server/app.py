@@ -17,18 +17,18 @@ from kvgrove.server.routes import (
     cache,
     chat,
     completions,
+    messages,
     page,
     responses,
     scoring,
     systemone,
 )
 from kvgrove.server.service import BaseService
-from kvgrove.server.validation import refusal_of_fields
-from kvgrove.server.wire import Refusal
+from kvgrove.server.wire import Refusal, refusal_of_fields
 
 Endpoint = Callable[..., Any]
 
-_MODULES = (completions, chat, responses, scoring, systemone, cache, about, page)
+_MODULES = (completions, chat, responses, messages, scoring, systemone, cache, about, page)
 _ERRORS = {"description": 'A refusal: {"error": {"message", "type", "param", "code"}}.'}
 
 
@@ -85,9 +85,11 @@ class _Route(APIRoute):
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     message = f"{error.detail}: {request.method} {request.scope['path']}. See /openapi.json."
-    return Refusal(error.status_code, message, headers=error.headers).response()
+    return Refusal(error.status_code, message, headers=error.headers).response(
+        request.scope["path"]
+    )
 
 
 async def _bad_fields(request: Request, error: RequestValidationError) -> Response:
     given = dict(request.query_params) if request.method == "GET" else error.body
-    return refusal_of_fields(error.errors(), given).response()
+    return refusal_of_fields(error.errors(), given).response(request.scope["path"])

@@ -1,16 +1,23 @@
-"""Who may call: the address to listen on, API keys, and the Host and Origin of a request."""
+"""Who may call: the address to listen on, keys, the token, and a request's Host and Origin."""
 
 import ipaddress
+import re
+import secrets
 import socket
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.requests import HTTPConnection
 
 from kvgrove.errors import InvalidRequest
 from kvgrove.server.service import BaseService
 from kvgrove.server.settings import Settings
-from kvgrove.server.tenant import Tenant, scope_of
+from kvgrove.server.stored import ResponseStore
+from kvgrove.server.tenant import Access, Pins, Tenant, scope_of
 from kvgrove.server.wire import Refusal
+
+_PAGE_DATA = ("/page/state", "/page/match")
 
 
 def check_settings(settings: Settings) -> None:
@@ -19,27 +26,46 @@ def check_settings(settings: Settings) -> None:
         key.isascii() and key.isprintable() and key.split() == [key] for key in settings.api_keys
     ):
         raise InvalidRequest("An --api-key must be printable ASCII without spaces, and not empty.")
+    if not re.fullmatch(r"[\w.~-]*", settings.token, re.ASCII):
+        raise InvalidRequest("--token goes into a URL, so use only letters, digits and -_.~ in it.")
     if not (settings.api_keys or settings.allow_remote or _is_loopback(settings.host)):
         raise InvalidRequest(
-            f"With --host '{settings.host}' other machines could use the model and read the "
-            "cached prompts. Give an --api-key, or --allow-remote if you mean that."
+            f"With --host '{settings.host}' other machines could use the model and probe the "
+            "cache. Give an --api-key, or --allow-remote if you mean that."
         )
 
 
-def find_tenant(service: BaseService, headers: Headers) -> Tenant:
+def with_token(settings: Settings) -> Settings:
+    """`settings`, with a random token if the server has neither keys nor a token."""
+    if settings.api_keys or settings.token:
+        return settings
+    return replace(settings, token=secrets.token_hex(16))
+
+
+def identify(service: BaseService, request: HTTPConnection) -> tuple[Tenant, Access]:
+    """Whose request this is, and what it may see. Raises a 401 if it may not use its route."""
+    headers, path, token = request.headers, request.scope["path"], service.settings.token
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    given = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    # Comparisons are by hash, so their time tells nothing about a key or the token.
+    scopes = [scope_of(secret.strip().encode()) for secret in given]
+    in_url = scope_of(request.query_params.get("token", "").encode())
+    is_operator = bool(token) and scope_of(token.encode()) in (*scopes, in_url)
     if not service.settings.api_keys:
-        return service.tenants[None]
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    # The look-up is by hash, so its time tells nothing about any key.
-    tenant = service.tenants.get(scope_of(key.strip().encode()))
-    if tenant is None or scheme.lower() != "bearer":
-        raise Refusal(
-            401,
-            "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
-            code="invalid_api_key",
-            headers={"WWW-Authenticate": "Bearer"},
-        )
-    return tenant
+        if path in _PAGE_DATA and not is_operator:
+            message = "Cached text is shown only with the token. Open the URL that serve printed."
+            raise _unauthorized(message, "invalid_token")
+        return service.tenants[None], Access(cached_text=is_operator, totals=True)
+    for scope in scopes:
+        if scope in service.tenants:
+            totals = is_operator or len(service.tenants) == 1
+            return service.tenants[scope], Access(cached_text=True, totals=totals)
+    if is_operator and path == "/metrics":
+        return Tenant(None, Pins(0), ResponseStore(0)), Access(cached_text=False, totals=True)
+    message = (
+        "The API key is missing or wrong. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+    )
+    raise _unauthorized(message, "invalid_api_key")
 
 
 def check_source(settings: Settings, headers: Headers) -> None:
@@ -56,6 +82,10 @@ def check_source(settings: Settings, headers: Headers) -> None:
     origin = headers.get("origin")
     if origin is not None and origin.lower() != f"http://{host.lower()}":
         raise Refusal(403, f"The Origin '{origin}' is foreign. {remedy}", code="foreign_origin")
+
+
+def _unauthorized(message: str, code: str) -> Refusal:
+    return Refusal(401, message, code=code, headers={"WWW-Authenticate": "Bearer"})
 
 
 def _is_own_host(settings: Settings, host: str) -> bool:

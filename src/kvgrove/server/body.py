@@ -1,11 +1,12 @@
 """Read a request's body within the limits, and make sure that it is JSON we can handle."""
 
 import asyncio
+import contextlib
 import json
 import math
 import re
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -140,3 +141,24 @@ def _check_shape(value: object, limits: Limits) -> None:
 
 def _too_deep(limits: Limits) -> Refusal:
     return Refusal(400, f"The JSON nests deeper than {limits.nesting} levels.", code="too_deep")
+
+
+class ByteBudget:
+    """Bytes that requests wait for, first come, first served. Used on the event loop only."""
+
+    def __init__(self, size: int) -> None:
+        self._free = size
+        self._turn, self._returned = asyncio.Lock(), asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def taken(self, size: int) -> AsyncIterator[None]:
+        async with self._turn:
+            while size > self._free:
+                self._returned.clear()
+                await self._returned.wait()
+            self._free -= size
+        try:
+            yield
+        finally:
+            self._free += size
+            self._returned.set()

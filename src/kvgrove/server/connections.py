@@ -26,7 +26,7 @@ class Server(uvicorn.Server):
             timeout_keep_alive=service.limits.keep_alive_seconds,
         )
         super().__init__(config)
-        self._service = service
+        self.service = service
         self._hurried = False
         # For each connection that waits on its client: how far it has come, and for how long.
         self._stalled: dict[object, tuple[object, float]] = {}
@@ -44,10 +44,10 @@ class Server(uvicorn.Server):
         """Wait for the running requests, and end those that take too long with an error."""
         draining = asyncio.ensure_future(super().shutdown(sockets))
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + self._service.limits.drain_seconds
+        deadline = loop.time() + self.service.limits.drain_seconds
         while not (draining.done() or self._hurried) and loop.time() < deadline:
             await asyncio.wait([draining], timeout=_TICK_SECONDS)
-        if ended := self._service.end_calls():
+        if ended := self.service.end_calls():
             logging.getLogger(__name__).warning("Requests ended before they were done: %d.", ended)
         await asyncio.wait([draining], timeout=_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):
@@ -61,7 +61,7 @@ class Server(uvicorn.Server):
         waits for the client to read. Time is counted in ticks, so a server that was busy or
         suspended does not blame its clients.
         """
-        limits, before, self._stalled = self._service.limits, self._stalled, {}
+        limits, before, self._stalled = self.service.limits, self._stalled, {}
         for connection in list(self.server_state.connections):
             exchange = getattr(connection, "cycle", None)
             if unsent := connection.transport.get_write_buffer_size():

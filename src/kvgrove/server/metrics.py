@@ -1,4 +1,4 @@
-"""Prometheus metrics. They are totals over all tenants and hold no text."""
+"""Prometheus metrics. They hold no text."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,11 +7,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvgrove import Engine, frontend
+from kvgrove.server.tenant import Tenant
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
 
 
 class Metrics(Collector):
+    """The totals over all tenants."""
+
     def __init__(self, engine: Engine, queued: Callable[[], int]) -> None:
         self._engine, self._queued = engine, queued
         self._registry = CollectorRegistry()
@@ -60,3 +63,14 @@ class Metrics(Collector):
             ("waiting_sequences", "Sequences waiting to join the batch.", counters.waiting),
         ):
             yield GaugeMetricFamily(f"kvgrove_{name}", meaning, level)
+
+
+def tenant_metrics(tenant: Tenant) -> bytes:
+    """What one of several tenants may read. The totals would give away the others' prompts."""
+    registry = CollectorRegistry()
+    for name, meaning, total in (
+        ("prompt_tokens", "This key's prompt tokens.", tenant.prompt_tokens),
+        ("cached_tokens", "Those of them that were not computed.", tenant.cached_tokens),
+    ):
+        Counter(f"kvgrove_tenant_{name}", meaning, registry=registry).inc(total)
+    return b"# The server's totals need its --token.\n" + generate_latest(registry)

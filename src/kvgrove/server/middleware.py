@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvgrove.server.auth import check_source, find_tenant
+from kvgrove.server.auth import check_source, identify
 from kvgrove.server.body import parse_json, read_body
 from kvgrove.server.service import BaseCall, BaseService
 from kvgrove.server.wire import refusal_for
@@ -36,7 +36,7 @@ class Middleware:
         except ClientDisconnect:
             pass
         except Exception as error:
-            response = refusal_for(error).response()
+            response = refusal_for(error).response(scope["path"])
             _forget_frames(error)
             if status is None:
                 await response(scope, receive, send_and_note)
@@ -53,7 +53,7 @@ class Middleware:
         if scope["path"] in PUBLIC_PATHS:
             return await self._app(scope, receive, send)
         # A replica is told the tenant by its front, which has checked the key.
-        tenant = scope.get("kvgrove.tenant") or find_tenant(service, headers)
+        tenant, access = scope.get("kvgrove.caller") or identify(service, HTTPConnection(scope))
 
         async def make_room(size: int) -> None:
             await held.enter_async_context(service.room_for_body(tenant, size))
@@ -64,7 +64,7 @@ class Middleware:
             # JSON is all we take, so `curl -d` works without a header.
             MutableHeaders(scope=scope)["content-type"] = "application/json"
         call = scope["kvgrove.call"] = service.admit(tenant)
-        call.body_bytes = len(body)
+        call.access, call.body_bytes = access, len(body)
         call.check_connected()
         service.calls.add(call)
         watcher = asyncio.create_task(_abandon_on_disconnect(receive, call))

@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from kvgrove import Engine, system
 from kvgrove.errors import InvalidRequest
 from kvgrove.server.app import create_app
-from kvgrove.server.auth import check_settings
+from kvgrove.server.auth import check_settings, with_token
 from kvgrove.server.connections import Server
 from kvgrove.server.service import BaseService, Service
 from kvgrove.server.settings import Settings
@@ -24,12 +24,12 @@ def serve(
     keep_prompts_out_of_the_log()
     # The port is taken first, so that a busy one is reported before a model is downloaded.
     with listen(settings.host, port) as listener, load() as engine:
-        service = Service(engine, settings)
+        service = Service(engine, with_token(settings))
         serve_until_stopped(build_server(service), listener, service.name, announce)
 
 
 def keep_prompts_out_of_the_log() -> None:
-    """A template's warnings quote the prompt."""
+    """Silence the warnings of calls that the server makes, since some quote the prompt."""
     warnings.filterwarnings("ignore", module=r"kvgrove\.server\.")
 
 
@@ -39,7 +39,11 @@ def serve_until_stopped(
     # uvicorn handles these only while it runs. One that came later would cut the flush short.
     for number in system.STOP_SIGNALS:
         signal.signal(number, server.handle_exit)
-    announce(f"Serving {name} at {url_of(listener)}")
+    url, settings = url_of(listener), server.service.settings
+    page = (
+        "" if settings.api_keys else f": its page is at {url}/?token={settings.token} and its API"
+    )
+    announce(f"Serving {name}{page} at {url}")
     server.run([listener])
 
 

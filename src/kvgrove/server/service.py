@@ -8,7 +8,8 @@ import contextlib
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 from typing import Annotated, TypeVar
@@ -17,10 +18,12 @@ from fastapi import Depends, Request
 
 from kvgrove import Engine, frontend
 from kvgrove.errors import Error
-from kvgrove.server.budget import ByteBudget
+from kvgrove.server.body import ByteBudget
 from kvgrove.server.metrics import Metrics
-from kvgrove.server.settings import Settings
-from kvgrove.server.tenant import Pins, Responses, Tenant, scope_of
+from kvgrove.server.misses import MissLog
+from kvgrove.server.settings import MAX_TOKENIZED, Settings
+from kvgrove.server.stored import ResponseStore
+from kvgrove.server.tenant import Access, Pins, Tenant, scope_of
 from kvgrove.server.wire import Refusal, too_busy
 
 T = TypeVar("T")
@@ -36,7 +39,7 @@ class BaseService(ABC):
         self.queued = 0
         scopes: list[str | None] = [scope_of(key.encode()) for key in set(settings.api_keys)]
         self.tenants = {
-            scope: Tenant(scope, Pins(0), Responses(self.limits.stored_bytes))
+            scope: Tenant(scope, Pins(0), ResponseStore(self.limits.stored_bytes))
             for scope in scopes or [None]
         }
         self.calls: set[BaseCall] = set()
@@ -103,7 +106,10 @@ class Service(BaseService):
         self.metrics = Metrics(engine, lambda: self.queued)
         # A thread for each place in the queue, so that long calls never hold up short ones.
         self.threads = ThreadPoolExecutor(2 * self.limits.queue, thread_name_prefix="kvgrove-call")
-        self.tokenizing = threading.Lock()
+        self.misses = MissLog(self.tokenizer)
+        self.sampling = {"temperature": 1.0, "top_p": 1.0}
+        self._tenant_turns: dict[str | None, threading.Lock] = defaultdict(threading.Lock)
+        self._all_turns = threading.Semaphore(2)
         self.share_pins(engine.stats().memory_limit)
 
     def admit(self, tenant: Tenant) -> "Call":
@@ -111,6 +117,22 @@ class Service(BaseService):
 
     def count_request(self, route: str, status: int) -> None:
         self.metrics.requests.labels(route, status).inc()
+
+    @contextlib.contextmanager
+    def turn_to_tokenize(self, tenant: Tenant) -> Iterator[None]:
+        """Wait for a turn to work on a long body, since tokenizing takes 200 times its size.
+
+        There are two turns and a tenant takes only one, so it cannot make another tenant wait.
+        """
+        with self._tenant_turns[tenant.scope], self._all_turns:
+            yield
+
+    def check_token_count(self, given: str | list[int], param: str) -> None:
+        """Refuse ids, or a text that is sure to have as many, past the limit of `/tokenize`."""
+        most = max(MAX_TOKENIZED, self.engine.context_size)
+        if self.tokenizer.exceeds(given, most) if isinstance(given, str) else len(given) > most:
+            message = f"'{param}' has more than {most:,} tokens. Send it in parts."
+            raise Refusal(400, message, param=param, code="too_many_tokens")
 
     def check_model(self, name: str) -> None:
         if name and name not in self.names and name != PurePath(self.name).name:
@@ -130,6 +152,7 @@ class BaseCall:
         self.service, self.tenant = service, tenant
         self.began = time.perf_counter()
         self.abandoned = service.is_stopping
+        self.access = Access(cached_text=False, totals=False)
         self.body_bytes = 0
         self._places = 0
         self._cancels: list[Callable[[], object]] = []
@@ -179,13 +202,12 @@ class Call(BaseCall):
     def __init__(self, service: Service, tenant: Tenant) -> None:
         super().__init__(service, tenant)
         self.engine = service.engine
-        self.has_tokens = False  # Whether the model has written any for this request.
+        self.has_output = False  # Whether there is a token or a ping to send.
 
     async def run(self, work: Callable[[], T]) -> T:
         """Do blocking `work` off the event loop. What it asks of the model ends with the call.
 
-        Tokenizing a text takes 200 times its size, so requests with long bodies take turns,
-        each until it hands something to the model.
+        A request with a long body holds a turn to tokenize until it hands work to the model.
         """
 
         def watched() -> T:
@@ -196,7 +218,7 @@ class Call(BaseCall):
                     self.on_abandon(cancel)
 
                 if self.body_bytes > _QUICK_TO_TOKENIZE:
-                    turn.enter_context(self.service.tokenizing)
+                    turn.enter_context(self.service.turn_to_tokenize(self.tenant))
                 self.check_connected()
                 with frontend.cancellable(self.engine, submitted):
                     return work()

@@ -1,12 +1,15 @@
 """What an operator chooses, and the limits that every request meets."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from kvgrove.frontend import MOST_ROWS
 
 MAX_SAMPLES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
+MAX_TOOLS = 1024
 MAX_OPTIONS = 1024
 MAX_SCORED = 16_384  # Options, over all prompts of a batch.
 MAX_QUESTIONS = 64
@@ -31,6 +34,7 @@ class Limits:
     header_seconds: float = 10
     keep_alive_seconds: int = 75  # Longer than clients keep a connection, so they close it first.
     stall_seconds: float = 60  # To send a body, or to take the next part of an answer.
+    ping_seconds: float = 5  # The longest silence in a stream.
     drain_seconds: int = 30  # For running requests, after SIGTERM.
 
 
@@ -41,3 +45,5 @@ class Settings:
     allow_remote: bool = False
     aliases: tuple[str, ...] = ()  # Other names that `model` may have in a request.
     limits: Limits = Limits()
+    token: str = field(default="", repr=False)  # The operator's: see `Access`. Empty is none.
+    template_keywords: Mapping[str, Any] = field(default_factory=dict)  # Defaults for chats.

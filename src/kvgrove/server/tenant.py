@@ -6,17 +6,16 @@ Used on the event loop only, so nothing here needs a lock.
 import asyncio
 import hashlib
 import secrets
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from kvgrove.server.wire import Json, Refusal, too_busy
-
-_LEAST_STORED_BYTES = 1024  # What Python needs around even an empty response.
+from kvgrove.server.stored import ResponseStore
+from kvgrove.server.wire import Refusal, too_busy
 
 
 def scope_of(api_key: bytes) -> str:
-    """A scope is written to the disk tier, so it must not give the key away."""
+    """The key's part of the cache. The name goes to disk, so it must not give the key away."""
     return f"key:{hashlib.sha256(api_key).hexdigest()}"
 
 
@@ -76,49 +75,18 @@ class Pins:
         return asyncio.get_running_loop().run_in_executor(None, pin.release or (lambda: None))
 
 
-@dataclass(frozen=True)
-class StoredResponse:
-    body: Json
-    messages: list[Json]  # The conversation up to and with this response, without instructions.
-    size: int
+class Access(NamedTuple):
+    """What a request may see of the server, beyond its own answer."""
 
-
-class Responses:
-    """The most recently used responses that fit a budget of bytes."""
-
-    def __init__(self, budget: int) -> None:
-        self._room = budget
-        self._stored: OrderedDict[str, StoredResponse] = OrderedDict()
-
-    def put(self, body: Json, messages: list[Json]) -> None:
-        size = _LEAST_STORED_BYTES + len(repr((body, messages)).encode())
-        self._stored[body["id"]] = StoredResponse(body, messages, size)
-        self._room -= size
-        while self._room < 0:
-            self.delete(next(iter(self._stored)))
-
-    def get(self, response_id: str, param: str | None = None) -> StoredResponse:
-        if response_id not in self._stored:
-            raise Refusal(
-                404,
-                f"There is no stored response '{response_id}'. The server keeps the most recent "
-                "ones until it stops. Send the whole conversation as 'input' instead.",
-                param=param,
-                code="previous_response_not_found" if param else "not_found",
-            )
-        self._stored.move_to_end(response_id)
-        return self._stored[response_id]
-
-    def delete(self, response_id: str) -> None:
-        self._room += self.get(response_id).size
-        del self._stored[response_id]
+    cached_text: bool  # The tenant's cached prompts. Without keys, that takes the token.
+    totals: bool  # Figures over all tenants. With several keys, that takes the token.
 
 
 @dataclass
 class Tenant:
     scope: str | None
     pins: Pins
-    responses: Responses
+    responses: ResponseStore
     queued: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0

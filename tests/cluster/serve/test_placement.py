@@ -4,12 +4,13 @@ import random
 from collections import Counter
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from kvgrove.cluster.serve.demand import prompt_of, sequences_of
 from kvgrove.cluster.serve.placement import BLOCK_BYTES, Holder, Placement, prefix_of
-from kvgrove.server.tenant import StoredResponse
+from kvgrove.server.routes.chat import ChatRequest
+from kvgrove.server.routes.completions import CompletionRequest
+from kvgrove.server.routes.messages import MessagesRequest
+from kvgrove.server.routes.responses import ResponseRequest
+from kvgrove.server.stored import ResponseStore, StoredResponse
 
 
 def blocks(letters, scope=None):
@@ -80,23 +81,26 @@ def test_queues_that_differ_by_chance_seldom_move_a_prefix():
     assert copies <= 10
 
 
-def test_a_conversation_reads_alike_in_chat_and_in_responses():
+def test_a_conversation_reads_alike_in_each_api():
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     last = {"role": "user", "content": [{"type": "text", "text": "c"}]}
-    chat = prompt_of({"messages": [{"role": "system", "content": "s"}, *turns, last]})
-    assert chat == prompt_of({"instructions": "s", "input": "c"}, StoredResponse({}, turns, 0))
-    assert prompt_of({"prompt": [[1, 2, 3], [4]]}).startswith(prompt_of({"prompt": [1, 2]}))
+    store = ResponseStore(10_000)
+    store.put(StoredResponse({"id": "r"}, turns))
+
+    requests = [
+        ChatRequest(messages=[{"role": "system", "content": "s"}, *turns, last]),
+        ResponseRequest(instructions="s", input="c", previous_response_id="r"),
+        MessagesRequest(system="x-anthropic-billing-header: 1\ns", messages=[*turns, last]),
+    ]
+
+    [prefix] = {request.prefix(store) for request in requests}
+    assert prefix.endswith(b"c\0")
 
 
-FIELDS = "prompt template messages input instructions tools records n role content text".split()  # noqa: SIM905
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(FIELDS), inner),
-    max_leaves=6,
-)
-
-
-@given(st.dictionaries(st.sampled_from(FIELDS), VALUES, max_size=3))
-def test_any_body_can_be_routed(body):
-    assert isinstance(prompt_of(body), bytes)
-    assert 1 <= sequences_of(body, 8) <= 8
+def test_a_batch_is_placed_by_its_first_prompt():
+    batch, one = (
+        CompletionRequest(prompt=[[-1, 2**70, 3], [4]]),
+        CompletionRequest(prompt=[-1, 2**70]),
+    )
+    assert batch.prefix(None).startswith(one.prefix(None))
+    assert (batch.places(8), one.places(8)) == (2, 1)

@@ -174,7 +174,7 @@ def test_a_reply_that_outgrows_the_memory_ends_with_length(new_server, new_engin
         ({"prompt": None}, "prompt"),
         ({"prompt": [1, "a"]}, "prompt[1]"),
         ({"logit_bias": {"word": 1}}, "logit_bias.word"),
-        ({"stream_options": {"other": True}}, "stream_options.other"),
+        ({"stream_options": {"includeUsage": True}}, "stream_options.includeUsage"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(server, fields, param):

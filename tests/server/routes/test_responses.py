@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from functools import partial
 from typing import Literal
 
 import openai
@@ -9,10 +10,11 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.support.chats import OSLO, REPLIES, WEATHER
+from tests.support.chats import OSLO, REPLIES, TEMPLATES, WEATHER
 from tests.support.server import MODEL, STORY, refusal, user
 
 GREEDY = {"model": MODEL, "temperature": 0, "max_output_tokens": 8}
+FUNCTION = {"type": "function", "name": "weather", "parameters": WEATHER}
 
 
 class Verdict(pydantic.BaseModel):
@@ -95,7 +97,7 @@ def test_a_response_that_is_deleted_or_not_stored_is_not_found(client):
 
 
 def test_the_store_drops_the_least_recently_used(new_server):
-    server = new_server(stored_bytes=5000)  # Room for two.
+    server = new_server(stored_bytes=4500)  # Room for two.
     first, second = (server.post("/v1/responses", input="a", **GREEDY)["id"] for _ in range(2))
     server.http.get(f"/v1/responses/{first}")
 
@@ -108,9 +110,11 @@ def test_the_store_drops_the_least_recently_used(new_server):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"tools": [{"type": "local_shell"}]}, "tools"),
+        ({"tools": [{"type": "functon", "name": "f"}]}, "tools"),
+        ({"input": [{"type": "compaction"}]}, "input[0]"),
+        ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"background": True}, "background"),
-        ({"truncation": "auto"}, "truncation"),
         ({"conversation": "c"}, "conversation"),
         ({"input": user([{"type": "input_file"}])}, "input[0].content[0].type"),
     ],
@@ -173,3 +177,108 @@ def test_a_forced_call_that_is_cut_off_is_incomplete_and_no_call(client):
 
     assert (whole.status, [item.type for item in whole.output]) == ("completed", ["function_call"])
     assert (cut.status, [item.type for item in cut.output]) == ("incomplete", ["message"])
+
+
+@pytest.mark.parametrize("resend", [False, True])
+def test_a_long_conversation_is_charged_once_for_each_of_its_turns(new_server, chat_engine, resend):
+    server = new_server(
+        chat_engine("{{ messages[-1].content[:9] }}{{ messages }}"), stored_bytes=60_000
+    )
+    say = partial(server.post, "/v1/responses", max_output_tokens=1, instructions="A" * 2000)
+    other, last, turns = say(input="a")["id"], {"id": None, "output": []}, []
+
+    for number in range(20):
+        turns += [*last["output"], *user(f"{number} the " * 30)]
+        given = (
+            {"input": turns}
+            if resend
+            else {"input": turns[-1:], "previous_response_id": last["id"]}
+        )
+        last = say(**given)
+
+    assert server.http.get(f"/v1/responses/{other}").status_code == 200
+
+
+def test_a_conversation_outlives_its_first_response_and_all_room_comes_back(new_server):
+    server = new_server(stored_bytes=50_000)
+    say = partial(server.post, "/v1/responses", **GREEDY)
+    first = say(input=STORY)["id"]
+    second = say(input="b", previous_response_id=first)["id"]
+    before = say(input="c", previous_response_id=second, store=False)
+
+    server.http.delete(f"/v1/responses/{first}")
+    after = say(input="c", previous_response_id=second, store=False)
+    server.http.delete(f"/v1/responses/{second}")
+
+    assert after["usage"]["input_tokens"] == before["usage"]["input_tokens"]
+    assert server.service.tenants[None].responses._room == 50_000
+
+
+def test_an_item_reference_stands_for_its_item(tool_server, model_says):
+    ask = partial(tool_server.post, "/v1/responses", tools=[FUNCTION])
+    model_says(REPLIES["tagged"])
+    output = ask(input="a")["output"]
+    result = {"type": "function_call_output", "call_id": output[-1]["call_id"], "output": "wet"}
+    whole = ask(input=[*user("a"), *output, result])["usage"]["input_tokens"]
+    references = [{"type": "item_reference", "id": output[0]["id"]}, {"id": output[1]["id"]}]
+
+    usage = ask(input=[*user("a"), *references, result])["usage"]
+
+    assert usage["input_tokens"] == usage["input_tokens_details"]["cached_tokens"] + 1 == whole
+    for wrong in ("rs_1", output[0]["id"][:-1] + "9"):
+        error = refusal(tool_server.send("/v1/responses", input=[{"id": wrong}]), 404)
+        assert wrong in error["message"]
+
+
+def test_a_call_in_a_namespace_comes_back_with_it(tool_server, model_says):
+    responses = tool_server.openai().responses
+    space = {"type": "namespace", "name": "mcp__sky", "description": "ABOVE", "tools": [FUNCTION]}
+    request = {"model": MODEL, "tools": [FUNCTION, space, {"type": "web_search"}]}
+    prompts = model_says(REPLIES["tagged"].replace("weather", "mcp__sky__weather"))
+
+    first = responses.create(**request, input="a")
+    call = first.output[-1]
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "wet"}
+    second = responses.create(**request, input=[*user("a"), *first.output, result])
+
+    assert (call.namespace, call.name, json.loads(call.arguments)) == ("mcp__sky", "weather", OSLO)
+    assert second.usage.input_tokens_details.cached_tokens >= first.usage.total_tokens
+    assert "ABOVE" in prompts[0]
+    assert "web_search" not in prompts[0]
+
+
+def test_a_custom_tool_takes_raw_text(tool_server, model_says):
+    responses = tool_server.openai().responses
+    grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "ADD " /[a-z]+/ "\\n"'}
+    patch = {"type": "custom", "name": "patch", "format": grammar}
+    opening = [{"type": "additional_tools", "role": "developer", "tools": [patch]}, *user("a")]
+    call = {"name": "patch", "arguments": {"input": "ADD tree\n"}}
+    prompts = model_says(f"<tool_call>\n{json.dumps(call)}\n</tool_call>")
+
+    *events, done = responses.create(model=MODEL, input=opening, stream=True)
+    [item] = done.response.output
+    output = [{"type": "input_text", "text": "Added."}]
+    result = {"type": "custom_tool_call_output", "call_id": item.call_id, "output": output}
+    second = responses.create(model=MODEL, input=[*opening, item, result])
+
+    assert (item.type, item.name, item.input) == ("custom_tool_call", "patch", "ADD tree\n")
+    assert [e.delta for e in events if e.type.endswith("call_input.delta")] == [item.input]
+    assert second.usage.input_tokens_details.cached_tokens >= done.response.usage.total_tokens
+    assert "/[a-z]+/" in prompts[0]
+    assert "Added." in prompts[1]
+
+
+def test_hundreds_of_tools_are_offered_up_to_the_limit(either_server, chat_engine, model_says):
+    only_names = TEMPLATES["tagged"].replace(
+        "tools | tojson", "tools | map(attribute='function.name') | join"
+    )
+    tool_server = either_server(lambda: chat_engine(only_names))
+    tools = [{"type": "function", "name": f"f{number}"} for number in range(1025)]
+    space = {"type": "namespace", "name": "s", "tools": tools[:300]}
+    model_says('<tool_call>\n{"name": "s__f299", "arguments": {}}\n</tool_call>')
+
+    [call] = tool_server.post("/v1/responses", input="a", tools=[space])["output"]
+
+    assert (call["namespace"], call["name"]) == ("s", "f299")
+    error = refusal(tool_server.send("/v1/responses", input="a", tools=tools), 400)
+    assert "1,024" in error["message"]

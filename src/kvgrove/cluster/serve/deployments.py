@@ -19,7 +19,7 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from kvgrove import frontend
 from kvgrove.cluster.serve.fleet import ReplicaLost
 from kvgrove.cluster.serve.front import Front
-from kvgrove.cluster.serve.replica import Facts, Part, Replica, ReplicaRequest
+from kvgrove.cluster.serve.replica import Facts, Relayed, Replica, ReplicaRequest, without_secrets
 from kvgrove.cluster.serve.router import NamedReplicaRouter
 from kvgrove.cluster.shares import load_replica
 from kvgrove.errors import InvalidRequest
@@ -54,7 +54,7 @@ def bind_engines(
         request_router_config=RequestRouterConfig(request_router_class=NamedReplicaRouter),
         logging_config=QUIET,
     )
-    return deployment.bind(model, dict(keywords), needs["num_cpus"], replace(settings, api_keys=()))
+    return deployment.bind(model, dict(keywords), needs["num_cpus"], without_secrets(settings))
 
 
 def bind_front(engines: Any, settings: Settings) -> Any:
@@ -80,14 +80,14 @@ class EngineDeployment:
         keywords = {**keywords, "cache_url": given_or_ambient(keywords.get("cache_url"))}
         engine = self._closing.enter_context(load_replica(model, keywords, threads))
         own_id = serve.get_replica_context().replica_id.unique_id
-        self._replica = Replica(engine, settings.aliases, settings.limits, own_id)
+        self._replica = Replica(engine, settings, own_id)
 
     async def describe(self) -> Facts:
         return self._replica.facts
 
     async def answer(
         self, replica_id: str, relayed: ReplicaRequest
-    ) -> AsyncGenerator[list[Part] | None, None]:
+    ) -> AsyncGenerator[list[Relayed] | None, None]:
         if replica_id != self._replica.facts.id:
             yield None
             return
@@ -113,12 +113,13 @@ class FrontDeployment:
             )
         # Not an argument: Ray stores those, and shows them to whoever asks for the config.
         keys = tuple(os.environ.get("KVGROVE_API_KEYS", "").split())
+        token = os.environ.get("KVGROVE_TOKEN", "")
         if not (keys or settings.allow_remote):
             raise InvalidRequest(
-                "Whoever reaches Serve's port could use the model and read the cached prompts. "
+                "Whoever reaches Serve's port could use the model and probe the cache. "
                 "Set KVGROVE_API_KEYS, or the argument 'allow_remote: true' if you mean that."
             )
-        settings = replace(settings, api_keys=keys)
+        settings = replace(settings, api_keys=keys, token=token)
         check_settings(settings)
         self._front = Front(ServeTransport(engines), settings)
 
@@ -144,7 +145,7 @@ class ServeTransport:
 
     async def ask(
         self, replica_id: str, relayed: ReplicaRequest
-    ) -> AsyncGenerator[list[Part], None]:
+    ) -> AsyncGenerator[list[Relayed], None]:
         batches = self._answer.remote(replica_id, relayed)
         try:
             async for batch in batches:

@@ -16,7 +16,7 @@ from kvgrove.cluster.serve.placement import (
     best_holder,
     prefix_of,
 )
-from kvgrove.cluster.serve.replica import Facts, Part, ReplicaRequest
+from kvgrove.cluster.serve.replica import Facts, Relayed, ReplicaRequest
 from kvgrove.frontend import PAGE_SIZE
 from kvgrove.server.wire import Refusal
 
@@ -36,7 +36,7 @@ class Transport(Protocol):
     async def describe(self) -> Sequence[Facts] | None:
         """The living replicas, or None if that cannot be told now."""
 
-    def ask(self, replica_id: str, relayed: ReplicaRequest) -> AsyncGenerator[list[Part], None]:
+    def ask(self, replica_id: str, relayed: ReplicaRequest) -> AsyncGenerator[list[Relayed], None]:
         """Yield a replica's answer, or raise `ReplicaLost`. Closing it cancels the work."""
 
 
@@ -95,7 +95,7 @@ class Fleet:
         return prefix_of(scope, prompt[:longest])
 
     async def relay(
-        self, relayed: ReplicaRequest, prefix: Prefix, load: int, deliver: Callable[[Part], None]
+        self, relayed: ReplicaRequest, prefix: Prefix, load: int, deliver: Callable[[Relayed], None]
     ) -> Member:
         """Deliver one replica's answer. `load` is 0 for a request that computes nothing."""
         for attempt in range(_ATTEMPTS):
@@ -117,7 +117,7 @@ class Fleet:
                 member.load -= load
         raise unavailable(f"{_ATTEMPTS} replicas failed while they had this request.")
 
-    async def ask(self, member: Member, relayed: ReplicaRequest) -> AsyncGenerator[Part, None]:
+    async def ask(self, member: Member, relayed: ReplicaRequest) -> AsyncGenerator[Relayed, None]:
         batches = self._transport.ask(member.facts.id, relayed)
         try:
             async with contextlib.aclosing(batches):
@@ -159,7 +159,7 @@ class Fleet:
             before[replica_id].gone.set()
 
 
-def body_of(parts: Sequence[Part]) -> bytes:
+def body_of(parts: Sequence[Relayed]) -> bytes:
     """The body of a whole answer. If that is a refusal, raise it."""
     start, *rest = (part for part in parts if isinstance(part, dict))
     body = b"".join(message["body"] for message in rest)

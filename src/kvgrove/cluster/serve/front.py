@@ -1,33 +1,34 @@
-"""The one door to all replicas: keys, limits and stored responses here, the work over there."""
+"""The front of several replicas. It keeps keys, limits and stored responses, and relays work."""
 
 import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator
+from typing import get_type_hints
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import ValidationError
 from starlette.datastructures import Headers
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message
 
 from kvgrove.cluster.serve import pins, reports
-from kvgrove.cluster.serve.demand import prompt_of, sequences_of
 from kvgrove.cluster.serve.fleet import Fleet, Transport, unavailable
-from kvgrove.cluster.serve.replica import Keep, Part, ReplicaRequest, TokenCounts
+from kvgrove.cluster.serve.replica import Relayed, ReplicaRequest, TokenCounts
 from kvgrove.server.app import Endpoint, create_app
+from kvgrove.server.fields import RouteRequest
+from kvgrove.server.metrics import tenant_metrics
 from kvgrove.server.routes import about, cache, page, responses
 from kvgrove.server.service import AnyCall, BaseCall, BaseService
 from kvgrove.server.settings import Settings
-from kvgrove.server.tenant import StoredResponse
-from kvgrove.server.wire import Json, Refusal, event, json_response, refusal_for
+from kvgrove.server.stored import StoredResponse
+from kvgrove.server.wire import Refusal, event, json_response, refusal_for
 
 _NEED_NO_ENGINE = (
     *(page.index, page.script, page.style),
     *(responses.retrieve_response, responses.delete_response, cache.delete_pin),
 )
-_ONLY_LOOK = ("/v1/cache/explain", "/page/match")
-_ONLY_TOKENIZE = ("/tokenize", "/detokenize")
 
 
 class Front(BaseService):
@@ -48,7 +49,9 @@ class Front(BaseService):
             page.state: self._page_state,
             cache.create_pin: self._create_pin,
         }
-        app = create_app(self, lambda own: handlers.get(own, self._forward), self._lifespan)
+        app = create_app(
+            self, lambda own: handlers.get(own) or self._forwarder(own), self._lifespan
+        )
         app.openapi = create_app(self).openapi  # type: ignore[method-assign]
         return app
 
@@ -65,20 +68,24 @@ class Front(BaseService):
             raise unavailable("No replica is running.")
         return json_response({"status": "ok"})
 
-    async def _metrics(self) -> Response:
-        replicas = await self.fleet.ask_all(ReplicaRequest(None, "GET", "/metrics"))
+    async def _metrics(self, call: AnyCall) -> Response:
+        if not call.access.totals:
+            return Response(tenant_metrics(call.tenant), media_type=CONTENT_TYPE_LATEST)
+        relayed = ReplicaRequest(None, "GET", "/metrics", access=call.access)
+        replicas = await self.fleet.ask_all(relayed)
         text = reports.join_metrics(replicas, self._requests, self.queued, self.fleet.retries)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def _page_state(self, call: AnyCall) -> Response:
         tenant = call.tenant
-        replicas = await self.fleet.ask_all(ReplicaRequest(tenant.scope, "GET", "/page/state"))
+        relayed = ReplicaRequest(tenant.scope, "GET", "/page/state", access=call.access)
+        replicas = await self.fleet.ask_all(relayed)
         if not replicas:
             raise unavailable("No replica answers.")
         own = {
             "prompt_tokens": tenant.prompt_tokens,
             "cached_tokens": tenant.cached_tokens,
-            "queued": self.queued,
+            "queued": self.queued if call.access.totals else tenant.queued,
         }
         return json_response(reports.join_page_states(replicas) | own, headers=page.HEADERS)
 
@@ -87,17 +94,26 @@ class Front(BaseService):
         pinning = self.fleet.spawn(pins.create_pin(self.fleet, call, request))
         return await asyncio.shield(pinning)
 
-    async def _forward(self, request: Request, call: AnyCall) -> Response:
-        path, raw = request.scope["path"], await request.body()
-        value = await request.json() if request.method == "POST" else None
-        body = value if isinstance(value, dict) else {}
-        previous = _previous_response(call, body)
-        relayed = ReplicaRequest(call.tenant.scope, request.method, path, raw, previous)
-        computes = request.method == "POST" and path not in _ONLY_LOOK + _ONLY_TOKENIZE
-        load = sequences_of(body, self.limits.queue) if computes else 0
-        call.enter_queue(1 if path in _ONLY_TOKENIZE else load)
-        prompt = b"" if path in _ONLY_TOKENIZE else prompt_of(body, previous)
-        return await _Relay(self.fleet, call, relayed, prompt, load).response()
+    def _forwarder(self, endpoint: Endpoint) -> Endpoint:
+        """An endpoint that has a replica run `endpoint`. The route's own class reads the body."""
+        kind: type[RouteRequest] | None = get_type_hints(endpoint).get("request")
+
+        async def forward(request: Request, call: AnyCall) -> Response:
+            store, path, body = call.tenant.responses, request.scope["path"], await request.body()
+            places, load, prefix, stored = 0, 0, b"", []
+            # What is wrong with a request is left to a replica, so that it is worded as ever.
+            with contextlib.suppress(ValidationError, Refusal):
+                if kind is not None:
+                    asked = kind.model_validate(await request.json())
+                    stored = list(filter(None, map(store.find, asked.stored_ids())))
+                    places = asked.places(self.limits.queue)
+                    load, prefix = places if asked.computes else 0, asked.prefix(store)
+            call.enter_queue(places)
+            scope = call.tenant.scope
+            relayed = ReplicaRequest(scope, request.method, path, body, tuple(stored), call.access)
+            return await _Relay(self.fleet, call, relayed, prefix, load).response()
+
+        return forward
 
 
 class _Relay:
@@ -126,11 +142,11 @@ class _Relay:
         prefix = await fleet.prefix(relayed.scope, prompt)
         await fleet.relay(relayed, prefix, load, self._deliver)
 
-    def _deliver(self, part: Part) -> None:
+    def _deliver(self, part: Relayed) -> None:
         if isinstance(part, TokenCounts):
             self._call.tenant.count(*part)
-        elif isinstance(part, Keep):
-            self._call.tenant.responses.put(*part)
+        elif isinstance(part, StoredResponse):
+            self._call.tenant.responses.put(part)
         elif "status" in part or part.get("more_body"):
             self._messages.put_nowait(part)
         else:
@@ -162,19 +178,12 @@ class _Relay:
                 message = await self._next()
             yield message["body"]
         except Refusal as refusal:
-            yield _failure(self._path, refusal.error, sent).encode()
+            yield _failure(self._path, refusal, sent).encode()
 
 
-def _failure(path: str, error: Json, number: int) -> str:
-    """OpenAI's client raises on an event with `error`, in either kind of stream."""
+def _failure(path: str, refusal: Refusal, number: int) -> str:
+    """The event that ends a stream whose replica is lost, after `number` events."""
     if path != "/v1/responses":
-        return event({"error": error})
+        return refusal.event(path)
+    error = refusal.error  # OpenAI's client raises on an event that has the key "error".
     return event(error | {"type": "error", "sequence_number": number, "error": error}, "error")
-
-
-def _previous_response(call: BaseCall, body: Json) -> StoredResponse | None:
-    """If there is no such response, the replica says so, after it has checked the other fields."""
-    if isinstance(response_id := body.get("previous_response_id"), str):
-        with contextlib.suppress(Refusal):
-            return call.tenant.responses.get(response_id)
-    return None

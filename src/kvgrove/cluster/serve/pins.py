@@ -9,10 +9,9 @@ from collections.abc import Callable
 
 from starlette.responses import Response
 
-from kvgrove.cluster.serve.demand import prompt_of
 from kvgrove.cluster.serve.fleet import Fleet, Member, ReplicaLost, body_of
 from kvgrove.cluster.serve.placement import Prefix
-from kvgrove.cluster.serve.replica import Part, ReplicaRequest
+from kvgrove.cluster.serve.replica import Relayed, ReplicaRequest
 from kvgrove.server.routes.cache import PinRequest, pin_within_budget
 from kvgrove.server.service import BaseCall
 from kvgrove.server.wire import Json, Refusal
@@ -27,8 +26,8 @@ async def create_pin(fleet: Fleet, call: BaseCall, request: PinRequest) -> Respo
     """
     scope = call.tenant.scope
     prompt = request.model_dump(exclude={"seconds"}, exclude_unset=True)
-    prefix = await fleet.prefix(scope, prompt_of(prompt))
-    parts: list[Part] = []
+    prefix = await fleet.prefix(scope, request.prefix(call.tenant.responses))
+    parts: list[Relayed] = []
     explain = ReplicaRequest(scope, "POST", "/v1/cache/explain", _encode(prompt))
     facts = (await fleet.relay(explain, prefix, 0, parts.append)).facts
     tokens = json.loads(body_of(parts))["prompt_tokens"]
@@ -64,7 +63,7 @@ class _MovingPin:
         relayed = ReplicaRequest(
             self._scope, "POST", _PATH, _encode(self._prompt | {"seconds": seconds})
         )
-        parts: list[Part] = []
+        parts: list[Relayed] = []
         member = await self._fleet.relay(relayed, self._prefix, 1, parts.append)
         return member, json.loads(body_of(parts))["id"]
 

@@ -3,8 +3,8 @@
 import asyncio
 import sys
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from starlette.types import Message, Scope
@@ -13,12 +13,14 @@ from kvgrove import Engine, frontend
 from kvgrove.server.app import create_app
 from kvgrove.server.middleware import replay
 from kvgrove.server.service import Service
-from kvgrove.server.settings import Limits, Settings
-from kvgrove.server.tenant import Pins, Responses, StoredResponse, Tenant
-from kvgrove.server.wire import Json
+from kvgrove.server.settings import Settings
+from kvgrove.server.stored import ResponseStore, StoredResponse
+from kvgrove.server.tenant import Access, Pins, Tenant
 
 
 class Facts(NamedTuple):
+    """What a replica tells the front about itself."""
+
     id: str
     name: str
     context_size: int
@@ -33,7 +35,8 @@ class ReplicaRequest(NamedTuple):
     method: str
     path: str
     body: bytes = b""
-    previous: StoredResponse | None = None
+    stored: tuple[StoredResponse, ...] = ()  # Those that the body refers to.
+    access: Access = Access(cached_text=False, totals=False)
 
 
 class TokenCounts(NamedTuple):
@@ -41,21 +44,17 @@ class TokenCounts(NamedTuple):
     cached_tokens: int
 
 
-class Keep(NamedTuple):
-    """A response for the front to store."""
-
-    body: Json
-    messages: list[Json]
+Relayed = Message | TokenCounts | StoredResponse  # What a replica sends to the front.
 
 
-Part = Message | TokenCounts | Keep
+def without_secrets(settings: Settings) -> Settings:
+    """The settings for a replica. The front checks the keys and the token."""
+    return replace(settings, api_keys=(), token="")
 
 
 class Replica:
-    def __init__(
-        self, engine: Engine, aliases: tuple[str, ...], limits: Limits, replica_id: str
-    ) -> None:
-        self.service = Service(engine, Settings(aliases=aliases, limits=limits))
+    def __init__(self, engine: Engine, settings: Settings, replica_id: str) -> None:
+        self.service = Service(engine, settings)
         self._app = create_app(self.service)
         # The front keeps the budgets.
         self._pins: dict[str | None, Pins] = defaultdict(lambda: Pins(sys.maxsize))
@@ -67,14 +66,15 @@ class Replica:
             frontend.page_bytes(engine),
         )
 
-    async def answer(self, relayed: ReplicaRequest) -> AsyncGenerator[list[Part], None]:
+    async def answer(self, relayed: ReplicaRequest) -> AsyncGenerator[list[Relayed], None]:
         """Yield whatever is ready. Closing the generator is the client's disconnect.
 
-        Nothing is yielded before the first token, so until then the front can ask another replica.
+        Nothing is yielded before the first token or ping. Until then the front can ask another
+        replica.
         """
-        parts: list[Part] = []
+        parts: list[Relayed] = []
         ready, gone = asyncio.Event(), asyncio.Future[Message]()
-        responses = _Reported(relayed.previous, parts.append)
+        responses = _RelayedStore(relayed.stored, parts.append)
         tenant = _Reporting(
             relayed.scope, self._pins[relayed.scope], responses, report=parts.append
         )
@@ -82,7 +82,7 @@ class Replica:
 
         async def send(message: Message) -> None:
             parts.append(message)
-            if message.get("more_body") and scope["kvgrove.call"].has_tokens:
+            if message.get("more_body") and scope["kvgrove.call"].has_output:
                 ready.set()
 
         running = asyncio.ensure_future(self._app(scope, replay(relayed.body, gone), send))
@@ -102,23 +102,26 @@ class Replica:
 
 @dataclass(kw_only=True)
 class _Reporting(Tenant):
-    report: Callable[[Part], None]
+    """A tenant whose token counts go to the front."""
+
+    report: Callable[[Relayed], None]
 
     def count(self, prompt_tokens: int, cached_tokens: int) -> None:
         self.report(TokenCounts(prompt_tokens, cached_tokens))
 
 
-class _Reported(Responses):
-    """Holds the one response that the request continues."""
+class _RelayedStore(ResponseStore):
+    """Holds the responses that a request refers to, and hands a new one to the front."""
 
-    def __init__(self, previous: StoredResponse | None, report: Callable[[Part], None]) -> None:
-        super().__init__(sys.maxsize)
+    def __init__(self, stored: Iterable[StoredResponse], report: Callable[[Relayed], None]) -> None:
+        self._stored = {response.body["id"]: response for response in stored}
         self._report = report
-        if previous is not None:
-            super().put(previous.body, previous.messages)
 
-    def put(self, body: Json, messages: list[Json]) -> None:
-        self._report(Keep(body, messages))
+    def find(self, response_id: str) -> StoredResponse | None:
+        return self._stored.get(response_id)
+
+    def put(self, response: StoredResponse) -> None:
+        self._report(response)
 
 
 def _http_scope(relayed: ReplicaRequest, tenant: Tenant) -> Scope:
@@ -128,5 +131,5 @@ def _http_scope(relayed: ReplicaRequest, tenant: Tenant) -> Scope:
         "path": relayed.path,
         "query_string": b"",
         "headers": [(b"host", b"localhost")],
-        "kvgrove.tenant": tenant,
+        "kvgrove.caller": (tenant, relayed.access),
     }

@@ -21,7 +21,7 @@ from kvgrove.cluster.shares import (
     with_whole_paths,
 )
 from kvgrove.errors import Error
-from kvgrove.server.auth import check_settings
+from kvgrove.server.auth import check_settings, with_token
 from kvgrove.server.run import build_server, listen, serve_until_stopped
 from kvgrove.server.settings import Settings
 
@@ -38,7 +38,9 @@ def serve_replicas(
 ) -> None:
     """Serve until SIGTERM or SIGINT. Then finish the running requests and stop the replicas."""
     check_settings(settings)
-    os.environ.pop("KVGROVE_API_KEYS", None)  # Or the processes of a private Ray would inherit it.
+    settings = with_token(settings)
+    for secret in ("KVGROVE_API_KEYS", "KVGROVE_TOKEN"):
+        os.environ.pop(secret, None)  # Or the processes of a private Ray would inherit it.
     count, is_private = replicas.number, replicas.ray_address is None
     threads = threads_of_each(keywords, count, one_machine=is_private)
     with listen(settings.host, port) as listener, contextlib.ExitStack() as stopping:

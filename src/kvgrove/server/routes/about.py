@@ -8,20 +8,24 @@ from starlette.responses import Response
 
 from kvgrove import frontend
 from kvgrove.errors import Error
-from kvgrove.server.fields import ForModel, Items
-from kvgrove.server.service import Call, CurrentCall, Service
-from kvgrove.server.settings import MAX_TOKENIZED
+from kvgrove.server.fields import Items, RouteRequest
+from kvgrove.server.metrics import tenant_metrics
+from kvgrove.server.service import CurrentCall, Service
 from kvgrove.server.wire import Json, Refusal, json_response
 
 router = APIRouter()
 
 
-class TokenizeRequest(ForModel):
+class TokenizeRequest(RouteRequest):
+    computes = False
+
     prompt: str
     add_special_tokens: bool = True
 
 
-class DetokenizeRequest(ForModel):
+class DetokenizeRequest(RouteRequest):
+    computes = False
+
     tokens: Items[int]
 
 
@@ -54,6 +58,8 @@ async def health(request: Request) -> Response:
 
 @router.get("/metrics")
 async def metrics(call: CurrentCall) -> Response:
+    if not call.access.totals:
+        return Response(tenant_metrics(call.tenant), media_type=CONTENT_TYPE_LATEST)
     return Response(await call.run(call.service.metrics.render), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -71,11 +77,9 @@ async def tokenize(request: TokenizeRequest, call: CurrentCall) -> Response:
     call.enter_queue(1)
 
     def encode() -> Response:
-        if call.service.tokenizer.exceeds(request.prompt, _most_tokens(call)):
-            raise _too_many_tokens(call, "prompt")
+        call.service.check_token_count(request.prompt, "prompt")
         ids = call.engine.tokenize(request.prompt, request.add_special_tokens)
-        if len(ids) > _most_tokens(call):
-            raise _too_many_tokens(call, "prompt")
+        call.service.check_token_count(ids, "prompt")
         return json_response({"tokens": ids, "count": len(ids)})
 
     return await call.run(encode)
@@ -84,19 +88,9 @@ async def tokenize(request: TokenizeRequest, call: CurrentCall) -> Response:
 @router.post("/detokenize")
 async def detokenize(request: DetokenizeRequest, call: CurrentCall) -> Response:
     call.service.check_model(request.model)
-    if len(request.tokens) > _most_tokens(call):
-        raise _too_many_tokens(call, "tokens")
+    call.service.check_token_count(request.tokens, "tokens")
     call.enter_queue(1)
     return json_response({"prompt": await call.run(lambda: call.engine.detokenize(request.tokens))})
-
-
-def _most_tokens(call: Call) -> int:
-    return max(MAX_TOKENIZED, call.engine.context_size)
-
-
-def _too_many_tokens(call: Call, param: str) -> Refusal:
-    message = f"'{param}' has more than {_most_tokens(call):,} tokens. Send it in parts."
-    return Refusal(400, message, param=param, code="too_many_tokens")
 
 
 def _model(service: Service, name: str) -> Json:

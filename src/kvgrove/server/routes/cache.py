@@ -16,13 +16,15 @@ from kvgrove.server.wire import Json, json_response
 
 router = APIRouter()
 
-ADVICE = {  # Where the library's own names Python.
+ADVICE = {  # In place of the library's advice, which names Python's keywords.
     "retokenized": "End the shared part before a space or a line break.",
     "evicted": "To keep it, pin it at /v1/cache/pins, or start the server with more --memory.",
 }
 
 
 class PinRequest(Prompted):
+    computes = True
+
     seconds: Annotated[float, Field(gt=0, le=MAX_PIN_SECONDS)] = 300
 
 
@@ -32,7 +34,11 @@ async def explain(request: Prompted, call: CurrentCall) -> Response:
     explanation, _ = await call.run(
         lambda: frontend.explain_with(request.contexts(call)[0], ADVICE)
     )
-    return json_response(explanation_fields(explanation))
+    fields = explanation_fields(explanation)
+    if not call.access.cached_text:  # The whole message quotes what other clients have sent.
+        counts = fields["message"].partition("\n")[0]
+        fields["message"] = f"{counts}\nTo see the text, send the server's token as the API key."
+    return json_response(fields)
 
 
 @router.post("/v1/cache/pins")

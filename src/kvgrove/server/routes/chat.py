@@ -2,37 +2,45 @@
 
 # ruff: noqa: RUF012  # Pydantic copies a default for each request.
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Literal
 
 from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
 
-from kvgrove import Context, Reply
-from kvgrove.chat.replies import calls
-from kvgrove.chat.replies.parts import as_message
-from kvgrove.chat.replies.reader import new_reader
-from kvgrove.chat.replies.tools import ToolChoice
-from kvgrove.chat.replies.turn import Part, Text, Turn
-from kvgrove.frontend import Event, turn_of
-from kvgrove.server.choices import heading, stream_choices
-from kvgrove.server.fields import Fields, Items, NamedSchema, SamplingRequest, schema_keywords
-from kvgrove.server.jobs import Jobs, finish_reason
+from kvgrove import Reply
+from kvgrove.chat.replies.parts import Part
+from kvgrove.frontend import Event
+from kvgrove.server.chats import ChatPrompt, Mode, ToolUse, arguments_text
+from kvgrove.server.dialects.chat import ChatFields, ChatMessages
+from kvgrove.server.fields import (
+    Fields,
+    Items,
+    NamedSchema,
+    SamplingRequest,
+    TokenCount,
+    schema_keywords,
+)
+from kvgrove.server.jobs import Jobs, finish_reason, heading, stream_choices
 from kvgrove.server.logprobs import chat_logprobs
-from kvgrove.server.messages import ChatFields, FunctionName, Messages
-from kvgrove.server.prompts import answerable, request_context
 from kvgrove.server.service import Call, CurrentCall
 from kvgrove.server.settings import MAX_TOP_LOGPROBS
-from kvgrove.server.tools import Mode, arguments_text, tool_choice
+from kvgrove.server.stored import ResponseStore
 from kvgrove.server.wire import Json, json_response, unsupported
 
 router = APIRouter()
+
+_KEYS = {"thinking": "reasoning_content", "content": "content"}  # By the kind of a part.
 
 
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+
+
+class FunctionName(Fields):
+    name: str
 
 
 class NamedTool(Fields):
@@ -51,29 +59,30 @@ class SomeTools(Fields):
 
 
 class ChatRequest(SamplingRequest, ChatFields):
-    messages: Messages
-    max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    messages: ChatMessages
+    max_completion_tokens: TokenCount | None = None
+    max_tokens: TokenCount | None = None
+    max_thinking_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     response_format: ResponseFormat = ResponseFormat(type="text")
     tool_choice: Mode | NamedTool | SomeTools = "auto"
     parallel_tool_calls: bool | None = None
     modalities: Items[Literal["text"]] = ["text"]
-    # These cannot change the answer here.
-    store: bool = False
-    verbosity: Literal["low", "medium", "high"] = "medium"
-    prediction: Json = {}
 
-    def choice(self) -> ToolChoice:
-        functions, wanted = [tool.function for tool in self.tools], self.tool_choice
+    def chat(self) -> ChatPrompt:
+        wanted, parallel = self.tool_choice, self.parallel_tool_calls
         if isinstance(wanted, NamedTool):
-            return tool_choice(functions, "required", [wanted.function.name], parallel=False)
-        if isinstance(wanted, str):
-            return tool_choice(functions, wanted, parallel=self.parallel_tool_calls)
-        some = wanted.allowed_tools
-        names = [tool.function.name for tool in some.tools]
-        return tool_choice(functions, some.mode, names, parallel=self.parallel_tool_calls)
+            use = ToolUse("required", [wanted.function.name], parallel=False)
+        elif isinstance(wanted, SomeTools):
+            some = wanted.allowed_tools
+            use = ToolUse(some.mode, [tool.function.name for tool in some.tools], parallel)
+        else:
+            use = ToolUse(wanted, parallel=parallel)
+        return self.chat_of(self.messages, use)
+
+    def prefix(self, responses: ResponseStore) -> bytes:
+        return self.chat().prefix()
 
     def keywords(self) -> Json:
         if self.top_logprobs and not self.logprobs:
@@ -85,7 +94,8 @@ class ChatRequest(SamplingRequest, ChatFields):
         return {
             **super().keywords(),
             **schema_keywords(wanted.type, wanted.json_schema, "response_format"),
-            **({"max_tokens": limits.pop()} if limits else {}),
+            "max_tokens": limits.pop() if limits else None,
+            "max_thinking_tokens": self.max_thinking_tokens,
             "top_logprobs": self.top_logprobs or None,
         }
 
@@ -94,72 +104,60 @@ class ChatRequest(SamplingRequest, ChatFields):
 async def create_chat_completion(request: ChatRequest, call: CurrentCall) -> Response:
     """Answer a conversation, through the model's chat template."""
     call.service.check_model(request.model)
-    choice = request.choice()
-
-    def make_prompts() -> list[Context]:
-        return [answerable(request_context(call, request, request.messages, choice))]
-
-    keywords = {"max_tokens": call.service.engine.context_size} | request.keywords()
-    jobs = await Jobs.start(call, make_prompts, keywords, samples=request.n, live=request.stream)
-    turn = turn_of(jobs.prompts[0])
-    choices = [_Choice(call, request, index, turn) for index in range(request.n)]
+    jobs = await Jobs.start_chat(call, request, request.chat)
+    choices = [_ChatChoice(call, request, index) for index in range(request.n)]
     if request.stream:
         head = heading(call, "chatcmpl", "chat.completion.chunk")
         return stream_choices(head, request, jobs, _pieces(jobs, choices))
     replies = await jobs.replies()
+    parts = [await jobs.parts(index) for index in range(request.n)]
 
     def answer() -> Response:
-        whole = [choice.whole(reply) for choice, reply in zip(choices, replies, strict=True)]
+        whole = list(map(_ChatChoice.whole, choices, replies, parts))
         head = heading(call, "chatcmpl", "chat.completion")
         return json_response(head | {"choices": whole, "usage": jobs.usage()})
 
-    return await call.run(answer) if request.logprobs or turn.tools else answer()
+    return await call.run(answer) if request.logprobs else answer()
 
 
-class _Choice:
+class _ChatChoice:
     """One of a request's replies, as a message or as the chunks of a stream."""
 
-    def __init__(self, call: Call, request: ChatRequest, index: int, turn: Turn) -> None:
+    def __init__(self, call: Call, request: ChatRequest, index: int) -> None:
         self._tokenizer = call.service.tokenizer
-        self._request, self._index, self._reader = request, index, new_reader(turn)
+        self._request, self._index = request, index
         self._calls = 0
 
     def opening(self) -> Json:
         return self._choice(delta={"role": "assistant", "content": ""})
 
     def pieces(self, new: Event) -> list[Json]:
-        logprobs = self._logprobs(new)
-        deltas = self._deltas(self._reader.push(new.text)) or [{"content": ""}] * bool(logprobs)
+        logprobs = self._logprobs(new) if new.tokens else None
+        deltas = list(map(self._delta, new.parts)) or [{"content": ""}] * bool(logprobs)
         pieces = [self._choice(delta=delta) for delta in deltas]
         return [piece | {"logprobs": logprobs} for piece in pieces[:1]] + pieces[1:]
 
-    def closing(self, reply: Reply) -> list[Json]:
-        pieces = [self._choice(delta=delta) for delta in self._deltas(self._rest(reply))]
-        return [*pieces, self._choice(delta={}, finish_reason=self._reason(reply))]
+    def closing(self, reply: Reply) -> Json:
+        return self._choice(delta={}, finish_reason=self._reason(reply))
 
-    def whole(self, reply: Reply) -> Json:
-        parts = self._reader.push(reply.text) + self._rest(reply)
-        made = [self._call(part) for part in parts if not isinstance(part, Text)]
+    def whole(self, reply: Reply, parts: Sequence[Part]) -> Json:
+        made = [self._call(part.call) for part in parts if part.call is not None]
         message: Json = {"role": "assistant", "content": None if made else "", "refusal": None}
-        message |= as_message(parts) | ({"tool_calls": made} if made else {})
+        for kind, key in _KEYS.items():
+            if text := "".join(part.text for part in parts if part.kind == kind):
+                message[key] = text
+        message |= {"tool_calls": made} if made else {}
         logprobs, reason = self._logprobs(reply), self._reason(reply)
         return self._choice(message=message, logprobs=logprobs, finish_reason=reason)
 
-    def _rest(self, reply: Reply) -> list[Part]:
-        return self._reader.finish(cut=reply.finish_reason != "stop")
+    def _delta(self, part: Part) -> Json:
+        if part.call is None:
+            return {_KEYS[part.kind]: part.text}
+        return {"tool_calls": [{"index": self._calls, **self._call(part.call)}]}
 
-    def _deltas(self, parts: list[Part]) -> list[Json]:
-        deltas: list[Json] = []
-        for part in parts:
-            if not isinstance(part, Text):
-                deltas.append({"tool_calls": [{"index": self._calls, **self._call(part)}]})
-            else:
-                deltas.append({part.key: part.text})
-        return deltas
-
-    def _call(self, call: calls.Call) -> Json:
+    def _call(self, call: Json) -> Json:
         self._calls += 1
-        return call.as_dict() | {"function": {"name": call.name, "arguments": arguments_text(call)}}
+        return call | {"function": call["function"] | {"arguments": arguments_text(call)}}
 
     def _reason(self, reply: Reply) -> str:
         reason = finish_reason(reply)
@@ -174,13 +172,14 @@ class _Choice:
         return {"index": self._index, "logprobs": None, "finish_reason": None} | fields
 
 
-async def _pieces(jobs: Jobs, choices: list[_Choice]) -> AsyncIterator[Json]:
+async def _pieces(jobs: Jobs, choices: list[_ChatChoice]) -> AsyncIterator[Json | None]:
     for choice in choices:
         yield choice.opening()
     async for index, update in jobs.updates():
-        if isinstance(update, Event):
-            pieces = choices[index].pieces(update)
+        if update is None:
+            yield None
+        elif isinstance(update, Reply):
+            yield choices[index].closing(update)
         else:
-            pieces = choices[index].closing(update)
-        for piece in pieces:
-            yield piece
+            for piece in choices[index].pieces(update):
+                yield piece

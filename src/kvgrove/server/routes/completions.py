@@ -9,14 +9,14 @@ from pydantic import Field
 from starlette.responses import Response
 
 from kvgrove import Reply
-from kvgrove.frontend import Event
-from kvgrove.server.choices import heading, stream_choices
-from kvgrove.server.fields import Prompts, SamplingRequest, split_prompts
-from kvgrove.server.jobs import Jobs, finish_reason
+from kvgrove.frontend import Event, check_lengths
+from kvgrove.server.fields import Prompts, SamplingRequest, TokenCount, prompt_bytes, split_prompts
+from kvgrove.server.jobs import Jobs, finish_reason, heading, stream_choices
 from kvgrove.server.logprobs import CompletionLogprobs, text_offsets
 from kvgrove.server.prompts import prompt_contexts
 from kvgrove.server.service import Call, CurrentCall
 from kvgrove.server.settings import MAX_TOP_LOGPROBS
+from kvgrove.server.stored import ResponseStore
 from kvgrove.server.wire import Json, json_response, unsupported
 
 router = APIRouter()
@@ -24,7 +24,7 @@ router = APIRouter()
 
 class CompletionRequest(SamplingRequest):
     prompt: Prompts
-    max_tokens: Annotated[int, Field(ge=0)] = 16
+    max_tokens: TokenCount = 16
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     best_of: int = 1
@@ -33,6 +33,12 @@ class CompletionRequest(SamplingRequest):
     @property
     def scores_prompt(self) -> bool:
         return self.echo and self.logprobs is not None
+
+    def places(self, queue: int) -> int:
+        return len(split_prompts(self.prompt)[0]) * self.n
+
+    def prefix(self, responses: ResponseStore) -> bytes:
+        return prompt_bytes(self.prompt)
 
     def keywords(self) -> Json:
         if self.best_of not in (1, self.n):
@@ -53,17 +59,15 @@ async def create_completion(request: CompletionRequest, call: CurrentCall) -> Re
     prompts, _ = split_prompts(request.prompt)
     jobs = await Jobs.start(
         call,
-        lambda: prompt_contexts(call, prompts),
-        request.keywords(),
-        prompt_count=len(prompts),
-        samples=request.n,
+        request,
+        lambda: check_lengths(prompt_contexts(call, prompts)),
         echo=request.echo,
         # A prompt's logprobs come with the reply, and must be sent before any new token's.
         live=request.stream and not request.scores_prompt,
     )
     head = heading(call, "cmpl", "text_completion")
     choices = [
-        _Choice(call, request, jobs, index, prompts[index // request.n])
+        _CompletionChoice(call, request, jobs, index, prompts[index // request.n])
         for index in range(len(prompts) * request.n)
     ]
     if request.stream:
@@ -77,7 +81,9 @@ async def create_completion(request: CompletionRequest, call: CurrentCall) -> Re
     return answer() if request.logprobs is None else await call.run(answer)
 
 
-class _Choice:
+class _CompletionChoice:
+    """One of a request's completions, whole or as the chunks of a stream."""
+
     def __init__(
         self,
         call: Call,
@@ -141,11 +147,16 @@ class _Choice:
         return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
 
-async def _pieces(call: Call, jobs: Jobs, choices: list[_Choice]) -> AsyncIterator[Json]:
+async def _pieces(
+    call: Call, jobs: Jobs, choices: list[_CompletionChoice]
+) -> AsyncIterator[Json | None]:
     async for index, update in jobs.updates():
         choice = choices[index]
-        if isinstance(update, Event):
-            yield choice.piece(update)
+        if update is None:
+            yield None
+        elif isinstance(update, Event):
+            if update.tokens or update.text:
+                yield choice.piece(update)
         elif choice.request.scores_prompt:
             yield await call.run(partial(choice.whole, update))
         else:

@@ -10,8 +10,8 @@ from starlette.responses import Response
 from kvgrove import Row, Scores
 from kvgrove.frontend import check_lengths, score_quietly
 from kvgrove.labels.templates.parse import Choice, parse_template
-from kvgrove.server.fields import ForModel, Items, Prompts, split_prompts
-from kvgrove.server.messages import Messages
+from kvgrove.server.dialects.chat import ChatMessages
+from kvgrove.server.fields import Items, Prompts, RouteRequest, split_prompts
 from kvgrove.server.prompts import Prompted
 from kvgrove.server.service import CurrentCall
 from kvgrove.server.settings import (
@@ -22,6 +22,7 @@ from kvgrove.server.settings import (
     MAX_SCORED,
     Limits,
 )
+from kvgrove.server.stored import ResponseStore
 from kvgrove.server.wire import Json, at_most, finite, json_response
 
 router = APIRouter()
@@ -31,15 +32,23 @@ Number = Annotated[int, Field(gt=-(2**63), lt=2**63)] | Annotated[float, Field(g
 
 
 class ScoreRequest(Prompted):
+    computes = True
+
     prompt: Prompts | None = None  # type: ignore[assignment]
     options: Annotated[Items[str | Number], Field(min_length=1, max_length=MAX_OPTIONS)]
     end: str | None = None
 
 
-class FillRequest(ForModel):
-    template: str | Messages
+class FillRequest(RouteRequest):
+    template: str | ChatMessages
     records: Annotated[Items[dict[str, Any]], Field(max_length=MAX_RECORDS)]
     on_error: Literal["raise", "record"] = "raise"
+
+    def places(self, queue: int) -> int:
+        return max(1, min(len(self.records), FILL_BATCH, queue))
+
+    def prefix(self, responses: ResponseStore) -> bytes:
+        return str(self.template).encode()
 
 
 @router.post("/v1/score")
@@ -49,7 +58,7 @@ async def score(request: ScoreRequest, call: CurrentCall) -> Response:
     at_most(MAX_SCORED, len(prompts) * len(request.options), "options", "prompts times options")
     length = sum(len(str(option)) + len(request.end or "") for option in request.options)
     at_most(call.service.limits.body_bytes, len(prompts) * length, "options", "characters scored")
-    call.enter_queue(len(prompts))
+    call.enter_queue(request.places(call.service.limits.queue))
     results = await call.run(
         lambda: score_quietly(
             call.engine, check_lengths(request.contexts(call)), request.options, end=request.end
@@ -81,7 +90,7 @@ async def fill(request: FillRequest, call: CurrentCall) -> Response:
             filled.append(_row(row))
         return filled
 
-    call.enter_queue(max(1, min(batch, call.service.limits.queue)))
+    call.enter_queue(request.places(call.service.limits.queue))
     rows = await call.run(fill_rows)
     for row in rows:
         call.tenant.count(row["prompt_tokens"], row["cached_tokens"])

@@ -11,9 +11,10 @@ from starlette.responses import Response
 from kvgrove import Question, Scores
 from kvgrove.errors import InvalidRequest
 from kvgrove.frontend import ask_quietly
-from kvgrove.server.fields import Fields, ForModel, Items
+from kvgrove.server.fields import Fields, Items, RouteRequest
 from kvgrove.server.service import CurrentCall
 from kvgrove.server.settings import MAX_OPTIONS, MAX_QUESTIONS
+from kvgrove.server.stored import ResponseStore
 from kvgrove.server.wire import Json, Refusal, at_most, json_response
 
 router = APIRouter()
@@ -77,9 +78,15 @@ class ScoreQuestion(Fields):
 AnyQuestion = Annotated[NoulQuestion | ChoiceQuestion | ScoreQuestion, Field(discriminator="type")]
 
 
-class SystemOneRequest(ForModel):
+class SystemOneRequest(RouteRequest):
     state: Content
     questions: Annotated[dict[str, AnyQuestion], Field(min_length=1, max_length=MAX_QUESTIONS)]
+
+    def places(self, queue: int) -> int:
+        return min(len(self.questions), queue)
+
+    def prefix(self, responses: ResponseStore) -> bytes:
+        return _text(self.state).encode()
 
 
 @router.post("/v1/systemone")
@@ -90,9 +97,11 @@ async def systemone(request: SystemOneRequest, call: CurrentCall) -> Response:
     asked, limits = request.questions, call.service.limits
     at_most(MAX_OPTIONS, sum(len(one.criteria) for one in asked.values()), "questions", "criteria")
     state = _text(request.state)
+    if not state.strip():
+        raise Refusal(400, "'state' is empty, so there is nothing to ask about.", param="state")
     characters = len(state) * len(asked)
     at_most(limits.body_bytes, characters, "state", "characters of state times questions")
-    call.enter_queue(min(len(asked), limits.queue))
+    call.enter_queue(request.places(limits.queue))
     questions = {name: _question(name, one) for name, one in asked.items()}
     row = await call.run(lambda: ask_quietly(call.engine, state, questions, call.tenant.scope))
     call.tenant.count(row.prompt_tokens, row.cached_tokens)
