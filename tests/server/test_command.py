@@ -1,8 +1,11 @@
 """`kvgrove serve` as a process."""
 
 import json
+import re
 import signal
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -112,3 +115,30 @@ def test_64_requests_of_4_mb_take_under_a_gigabyte_and_let_a_small_one_pass(
     assert {answer.result().status_code for answer in large} <= {400, 429}
     assert passed > 1
     print(f"{most / 1e6:.0f} MB, {passed} small requests")
+
+
+def test_the_printed_url_opens_the_page_and_the_template_flags_are_defaults(tiny_model):
+    template = "{{ reasoning_effort }} {{ mood }} {{ messages[0].content }}:"
+    flags = ["--reasoning-effort", "low", "--template-kwargs", '{"mood": "calm"}']
+    command = [sys.executable, "-m", "kvgrove", "serve", "--port", "0", "--threads", "1", *flags]
+    command += ["-m", str(tiny_model(chat_template=template))]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            page, url = re.findall(r"http://\S+", process.stderr.readline())
+            with httpx.Client(base_url=url, trust_env=False, timeout=120) as http:
+                for fields in ({}, {"reasoning_effort": "high"}):
+                    body = {"messages": user("a"), "max_tokens": 1} | fields
+                    http.post("/v1/chat/completions", json=body).raise_for_status()
+                assert http.get("/page/state").status_code == 401
+                state = http.get("/page/state", params=httpx.URL(page).params).json()
+        finally:
+            process.terminate()
+
+    assert sorted(root["text"] for root in leaves(state["branches"])) == [
+        "high calm a:",
+        "low calm a:",
+    ]
+
+
+def leaves(branches):
+    return [leaf for branch in branches for leaf in leaves(branch["children"]) or [branch]]

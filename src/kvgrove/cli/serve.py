@@ -1,12 +1,13 @@
 """`kvgrove serve`."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from kvgrove.cli.options import EngineFlags, engine_flags
 from kvgrove.cli.replica_flags import replica_flags
+from kvgrove.cli.replies import template_flags
 from kvgrove.cluster.shares import Replicas
 from kvgrove.errors import InvalidRequest
 from kvgrove.extras import install_hint
@@ -14,9 +15,11 @@ from kvgrove.extras import install_hint
 
 @engine_flags(disk_by_default=False)
 @replica_flags
+@template_flags
 def serve(
     flags: EngineFlags,
     replicas: Replicas | None,
+    template: dict[str, Any],
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[
         int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")
@@ -56,7 +59,8 @@ def serve(
         raise InvalidRequest(message) from None
     from kvgrove.server.settings import Settings
 
-    settings = Settings(host, tuple(api_key or ()), allow_remote, tuple(alias or ()), token=token)
+    keys, aliases = tuple(api_key or ()), tuple(alias or ())
+    settings = Settings(host, keys, allow_remote, aliases, token=token, template_keywords=template)
     announce = partial(typer.echo, err=True)
     if replicas is None:
         run.serve(flags.load, settings, port, announce)

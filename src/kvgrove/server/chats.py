@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from kvgrove import Context, frontend
+from kvgrove.chat.keywords import template_keywords
 from kvgrove.chat.replies.tools import ToolChoice
 from kvgrove.errors import InvalidRequest
 from kvgrove.server.service import Call
@@ -15,9 +16,7 @@ from kvgrove.server.unknown import log_ignored, near_miss
 from kvgrove.server.wire import Json, unsupported
 
 Mode = Literal["none", "auto", "required"]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _RUN_BY_CLIENT = ("apply_patch", "bash", "computer", "local_shell", "memory", "shell", "text_edit")
 
 
@@ -62,6 +61,7 @@ class ToolUse(NamedTuple):
             strict={tool.name for tool in tools if tool.strict},
             required=is_required,
             parallel=not is_required if self.parallel is None else self.parallel,
+            input_grammars={tool.name: tool.input_grammar for tool in tools if tool.input_grammar},
         )
 
 
@@ -77,8 +77,6 @@ class ChatPrompt:
 
     def context(self, call: Call) -> Context:
         """Render the chat in the tenant's scope. This blocks."""
-        if taken := [name for name in _OWN_VARIABLES if name in self.template_keywords]:
-            raise unsupported("chat_template_kwargs", f"'{taken[0]}' is not given here.")
         choice = self.tool_use.among(self.tools)
         keywords = _over_defaults(self.template_keywords, call.service.settings.template_keywords)
         if self.tools:
@@ -105,9 +103,12 @@ class ChatPrompt:
         return (json.dumps(self.tools) + "".join(turns)).encode()
 
 
-def thinking_keywords(effort: str | None) -> Json:
-    """What a chat template is told of a reasoning effort."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+def requested_keywords(effort: str | None, given: Json) -> Json:
+    """The template keywords for a request's effort and its `chat_template_kwargs`."""
+    try:
+        return template_keywords(effort, given)
+    except InvalidRequest as error:
+        raise unsupported("chat_template_kwargs", str(error)) from None
 
 
 def leave_out_hosted_tool(kind: str) -> None:

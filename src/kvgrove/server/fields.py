@@ -30,7 +30,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 Prompts = str | Items[int] | Items[str] | Items[Items[int]]
 
 
-class Fields(BaseModel):
+class RequestObject(BaseModel):
     """A JSON object in a request. Its types are strict, and a null is as if left out."""
 
     # Unknown fields are kept until the whole request is read. `RouteRequest` then judges them.
@@ -49,7 +49,7 @@ class Fields(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
 
-class Skipped(Fields):
+class Skipped(RequestObject):
     """An object that is left out whole, such as a tool that the API's owner would run."""
 
     model_config = ConfigDict(extra="ignore")
@@ -57,7 +57,7 @@ class Skipped(Fields):
     type: str
 
 
-class RouteRequest(Fields):
+class RouteRequest(RequestObject):
     """The body of a request. It also tells the front of several replicas how to place it."""
 
     is_strict: ClassVar[bool] = True  # Whether every unknown field is refused.
@@ -102,7 +102,7 @@ class GenerationRequest(RouteRequest):
         return {"temperature": self.temperature, "top_p": self.top_p}
 
 
-class StreamOptions(Fields):
+class StreamOptions(RequestObject):
     include_usage: bool = False
 
 
@@ -143,7 +143,7 @@ class SamplingRequest(GenerationRequest):
         return keywords
 
 
-class NamedSchema(Fields):
+class NamedSchema(RequestObject):
     name: str = ""
     description: str | None = None
     value: Annotated[Json | None, Field(alias="schema")] = None

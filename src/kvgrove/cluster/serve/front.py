@@ -15,7 +15,7 @@ from starlette.types import Message
 
 from kvgrove.cluster.serve import pins, reports
 from kvgrove.cluster.serve.fleet import Fleet, Transport, unavailable
-from kvgrove.cluster.serve.replica import Relayed, ReplicaRequest, TokenCounts
+from kvgrove.cluster.serve.replica import PromptCounts, Relayed, ReplicaRequest
 from kvgrove.server.app import Endpoint, create_app
 from kvgrove.server.fields import RouteRequest
 from kvgrove.server.metrics import tenant_metrics
@@ -143,7 +143,7 @@ class _Relay:
         await fleet.relay(relayed, prefix, load, self._deliver)
 
     def _deliver(self, part: Relayed) -> None:
-        if isinstance(part, TokenCounts):
+        if isinstance(part, PromptCounts):
             self._call.tenant.count(*part)
         elif isinstance(part, StoredResponse):
             self._call.tenant.responses.put(part)

@@ -39,12 +39,12 @@ class ReplicaRequest(NamedTuple):
     access: Access = Access(cached_text=False, totals=False)
 
 
-class TokenCounts(NamedTuple):
+class PromptCounts(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
 
 
-Relayed = Message | TokenCounts | StoredResponse  # What a replica sends to the front.
+Relayed = Message | PromptCounts | StoredResponse  # What a replica sends to the front.
 
 
 def without_secrets(settings: Settings) -> Settings:
@@ -107,7 +107,7 @@ class _Reporting(Tenant):
     report: Callable[[Relayed], None]
 
     def count(self, prompt_tokens: int, cached_tokens: int) -> None:
-        self.report(TokenCounts(prompt_tokens, cached_tokens))
+        self.report(PromptCounts(prompt_tokens, cached_tokens))
 
 
 class _RelayedStore(ResponseStore):

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Discriminator, Tag
 
 from kvgrove.server.chats import OfferedTool, tool_call
-from kvgrove.server.fields import Fields, Items, Skipped, only_text, type_of
+from kvgrove.server.fields import Items, RequestObject, Skipped, only_text, type_of
 from kvgrove.server.wire import Json, unsupported
 
 # Claude Code begins its system prompt with this. It changes, so it would end every match.
@@ -18,7 +18,7 @@ _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
 _OnlyText = BeforeValidator(only_text)
 
 
-class ClientTool(Fields):
+class ClientTool(RequestObject):
     type: Literal["custom"] = "custom"
     name: str
     description: str | None = None
@@ -40,31 +40,31 @@ MessagesTool = Annotated[
 ]
 
 
-class TextBlock(Fields):
+class TextBlock(RequestObject):
     type: Literal["text"]
     text: str
 
 
-class ThinkingBlock(Fields):
+class ThinkingBlock(RequestObject):
     type: Literal["thinking"]
     thinking: str
 
 
-class RedactedThinking(Fields):
+class RedactedThinking(RequestObject):
     """Another model's thinking, which only that model's owner can read."""
 
     type: Literal["redacted_thinking"]
     data: str = ""
 
 
-class ToolUseBlock(Fields):
+class ToolUseBlock(RequestObject):
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json
 
 
-class ToolReference(Fields):
+class ToolReference(RequestObject):
     """A tool that a search has found. It is in the prompt already, as all declared tools are."""
 
     type: Literal["tool_reference"]
@@ -75,12 +75,12 @@ class ToolReference(Fields):
         return f"The tool {self.tool_name} is available."
 
 
-class ChangedTool(Fields):
+class ChangedTool(RequestObject):
     type: Literal["tool_reference"]
     name: str
 
 
-class ToolChange(Fields):
+class ToolChange(RequestObject):
     """Offers or withdraws a declared tool, from this point of the conversation on."""
 
     type: Literal["tool_addition", "tool_removal"]
@@ -92,7 +92,7 @@ class ToolChange(Fields):
         return f"The tool {self.tool.name} is {when} available."
 
 
-class ToolResultBlock(Fields):
+class ToolResultBlock(RequestObject):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | Items[Annotated[TextBlock | ToolReference, Discriminator("type"), _OnlyText]] = (
@@ -118,7 +118,7 @@ ContentBlock = Annotated[
 ]
 
 
-class BlockMessage(Fields):
+class BlockMessage(RequestObject):
     role: Literal["system", "user", "assistant"]
     content: str | Items[ContentBlock]
 

@@ -6,35 +6,35 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from kvgrove.chat.keywords import Effort
 from kvgrove.server.chats import (
     ChatPrompt,
-    Effort,
     OfferedTool,
     ToolUse,
-    thinking_keywords,
+    requested_keywords,
     tool_call,
 )
-from kvgrove.server.fields import Fields, Items, OnlyText, joined, only_text
+from kvgrove.server.fields import Items, OnlyText, RequestObject, joined, only_text
 from kvgrove.server.wire import Json
 
 
-class TextPart(Fields):
+class TextPart(RequestObject):
     type: Annotated[Literal["text"], OnlyText]
     text: str
 
 
-class FunctionCall(Fields):
+class FunctionCall(RequestObject):
     name: str
     arguments: str | Json = "{}"
 
 
-class ChatToolCall(Fields):
+class ChatToolCall(RequestObject):
     id: str
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
-class ChatMessage(Fields):
+class ChatMessage(RequestObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[Annotated[TextPart, OnlyText]] = ""
     name: str | None = None
@@ -69,7 +69,7 @@ class ChatMessage(Fields):
 ChatMessages = Annotated[Items[ChatMessage], Field(min_length=1)]
 
 
-class Function(Fields):
+class Function(RequestObject):
     name: str
     description: str | None = None
     parameters: Json | None = None
@@ -79,12 +79,12 @@ class Function(Fields):
         return OfferedTool(self.name, self.description, self.parameters, self.strict)
 
 
-class ChatTool(Fields):
+class ChatTool(RequestObject):
     type: Literal["function"]
     function: Function
 
 
-class ChatFields(Fields):
+class ChatFields(RequestObject):
     """All that goes into the prompt of a chat, besides its messages."""
 
     tools: Items[ChatTool] = []
@@ -98,7 +98,7 @@ class ChatFields(Fields):
             [message.for_template() for message in messages],
             [tool.function.offered() for tool in self.tools],
             tool_use,
-            thinking_keywords(self.reasoning_effort) | self.chat_template_kwargs,
+            requested_keywords(self.reasoning_effort, self.chat_template_kwargs),
             self.model_dump(include={"add_generation_prompt", "continue_final_message"}),
         )
 

@@ -10,11 +10,11 @@ from pydantic import Discriminator, Tag, TypeAdapter
 from kvgrove.server.chats import tool_call
 from kvgrove.server.dialects.chat import FunctionCall, template_role
 from kvgrove.server.dialects.response_tools import CUSTOM_ARGUMENT, ResponseTool, flat_name
-from kvgrove.server.fields import Fields, Items, OnlyText, Skipped, joined, type_of
+from kvgrove.server.fields import Items, OnlyText, RequestObject, Skipped, joined, type_of
 from kvgrove.server.wire import Json
 
 
-class InputText(Fields):
+class InputText(RequestObject):
     type: Annotated[
         Literal["input_text", "output_text", "reasoning_text", "summary_text"], OnlyText
     ]
@@ -24,13 +24,13 @@ class InputText(Fields):
 Texts = Items[Annotated[InputText, OnlyText]]
 
 
-class InputMessage(Fields):
+class InputMessage(RequestObject):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Texts
 
 
-class InputReasoning(Fields):
+class InputReasoning(RequestObject):
     """Earlier thinking. Its `summary` is not read: we write none, so it is another model's."""
 
     type: Literal["reasoning"]
@@ -43,7 +43,7 @@ class InputCall(FunctionCall):
     namespace: str | None = None
 
 
-class InputCustomCall(Fields):
+class InputCustomCall(RequestObject):
     type: Literal["custom_tool_call"]
     call_id: str
     name: str
@@ -55,7 +55,7 @@ class InputCustomCall(Fields):
         return {CUSTOM_ARGUMENT: self.input}
 
 
-class InputResult(Fields):
+class InputResult(RequestObject):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: str | Texts
@@ -63,7 +63,7 @@ class InputResult(Fields):
     namespace: str | None = None
 
 
-class InputTools(Fields):
+class InputTools(RequestObject):
     """Tools that are declared in the middle of a conversation."""
 
     type: Literal["additional_tools", "tool_search_output"]
@@ -71,7 +71,7 @@ class InputTools(Fields):
     tools: Items[ResponseTool]
 
 
-class ItemReference(Fields):
+class ItemReference(RequestObject):
     """An output item of a stored response."""
 
     type: Literal["item_reference"] = "item_reference"

@@ -7,7 +7,7 @@ from pydantic import Discriminator, Tag
 
 from kvgrove.server.chats import OfferedTool, leave_out_hosted_tool
 from kvgrove.server.dialects.chat import Function
-from kvgrove.server.fields import Fields, Items, Skipped, type_of
+from kvgrove.server.fields import Items, RequestObject, Skipped, type_of
 from kvgrove.server.wire import Json
 
 CUSTOM_ARGUMENT = "input"  # The one argument of the function that stands for a custom tool.
@@ -17,23 +17,23 @@ class FunctionTool(Function):
     type: Literal["function"]
 
 
-class FreeText(Fields):
+class FreeInput(RequestObject):
     type: Literal["text"]
 
 
-class InputGrammar(Fields):
+class InputGrammar(RequestObject):
     type: Literal["grammar"]
     syntax: Literal["lark", "regex"]
     definition: str
 
 
-class CustomTool(Fields):
+class CustomTool(RequestObject):
     """A tool that takes one text, which a grammar may constrain."""
 
     type: Literal["custom"]
     name: str
     description: str | None = None
-    format: FreeText | InputGrammar = FreeText(type="text")
+    format: FreeInput | InputGrammar = FreeInput(type="text")
 
     def offered(self) -> OfferedTool:
         about = "The tool's whole input, as plain text."
@@ -51,7 +51,7 @@ class CustomTool(Fields):
 CallableTool = Annotated[FunctionTool | CustomTool, Discriminator("type")]
 
 
-class ToolNamespace(Fields):
+class ToolNamespace(RequestObject):
     type: Literal["namespace"]
     name: str
     description: str | None = None

@@ -15,9 +15,9 @@ from kvgrove.frontend import Event
 from kvgrove.server.chats import ChatPrompt, Mode, ToolUse, arguments_text
 from kvgrove.server.dialects.chat import ChatFields, ChatMessages
 from kvgrove.server.fields import (
-    Fields,
     Items,
     NamedSchema,
+    RequestObject,
     SamplingRequest,
     TokenCount,
     schema_keywords,
@@ -34,26 +34,26 @@ router = APIRouter()
 _KEYS = {"thinking": "reasoning_content", "content": "content"}  # By the kind of a part.
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(RequestObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
 
-class FunctionName(Fields):
+class FunctionName(RequestObject):
     name: str
 
 
-class NamedTool(Fields):
+class NamedTool(RequestObject):
     type: Literal["function"]
     function: FunctionName
 
 
-class AllowedTools(Fields):
+class AllowedTools(RequestObject):
     mode: Mode
     tools: Items[NamedTool]
 
 
-class SomeTools(Fields):
+class SomeTools(RequestObject):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 

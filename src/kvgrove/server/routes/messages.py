@@ -12,15 +12,15 @@ from pydantic import Field
 from starlette.responses import Response
 
 from kvgrove import Reply
+from kvgrove.chat.keywords import Effort
 from kvgrove.chat.replies.parts import Part
 from kvgrove.frontend import turn_of
 from kvgrove.server.chats import (
     ChatPrompt,
-    Effort,
     ToolUse,
     arguments_text,
     leave_out_hosted_tool,
-    thinking_keywords,
+    requested_keywords,
 )
 from kvgrove.server.dialects.blocks import (
     BlockMessage,
@@ -29,7 +29,7 @@ from kvgrove.server.dialects.blocks import (
     TextBlock,
     withdrawn_tools,
 )
-from kvgrove.server.fields import Fields, GenerationRequest, Items, Skipped, TokenCount
+from kvgrove.server.fields import GenerationRequest, Items, RequestObject, Skipped, TokenCount
 from kvgrove.server.jobs import Jobs
 from kvgrove.server.service import Call, CurrentCall
 from kvgrove.server.settings import MAX_STOPS
@@ -42,7 +42,7 @@ _CLIENTS_DEFAULT_MODELS = "claude-"  # Claude Code names several, and each stand
 _SIGNATURE = "unsigned"  # Some clients drop thinking that has no signature.
 
 
-class MessagesToolChoice(Fields):
+class MessagesToolChoice(RequestObject):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -61,17 +61,17 @@ class MessagesToolChoice(Fields):
         )
 
 
-class ThinkingOptions(Fields):
+class ThinkingOptions(RequestObject):
     type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
     budget_tokens: TokenCount | None = None
 
 
-class OutputFormat(Fields):
+class OutputFormat(RequestObject):
     type: Literal["json_schema"]
     value: Annotated[Json, Field(alias="schema")]
 
 
-class OutputConfig(Fields):
+class OutputConfig(RequestObject):
     effort: Effort | None = None
     format: OutputFormat | None = None
 
@@ -101,9 +101,8 @@ class MessagesRequest(GenerationRequest):
         tools = [tool.offered() for tool in self.tools if isinstance(tool, ClientTool)]
         withdrawn = withdrawn_tools(self.messages)
         available = [tool.name for tool in tools if tool.name not in withdrawn]
-        is_off = self.thinking.type == "disabled"
-        keywords = thinking_keywords("none" if is_off else self.output_config.effort)
-        keywords |= {"enable_thinking": True} if self.thinking.type == "enabled" else {}
+        effort = "none" if self.thinking.type == "disabled" else self.output_config.effort
+        asked = {"enable_thinking": True} if self.thinking.type == "enabled" else {}
         # In this API a last message of the assistant is the start of the reply.
         last = messages[-1] if messages else {}
         continues = last.get("role") == "assistant" and "tool_calls" not in last
@@ -111,7 +110,7 @@ class MessagesRequest(GenerationRequest):
             messages,
             tools,
             self.tool_choice.tool_use(available),
-            keywords | self.chat_template_kwargs,
+            requested_keywords(effort, asked | self.chat_template_kwargs),
             {"continue_final_message": continues},
         )
 

@@ -12,9 +12,10 @@ from pydantic import Field
 from starlette.responses import Response
 
 from kvgrove import Reply
+from kvgrove.calls.reply import thinking_tokens
+from kvgrove.chat.keywords import Effort
 from kvgrove.chat.replies.parts import Part
-from kvgrove.frontend import turn_of
-from kvgrove.server.chats import ChatPrompt, Effort, Mode, ToolUse, thinking_keywords
+from kvgrove.server.chats import ChatPrompt, Mode, ToolUse, requested_keywords
 from kvgrove.server.dialects.response_input import (
     InputItem,
     InputMessage,
@@ -31,10 +32,10 @@ from kvgrove.server.dialects.response_tools import (
     flat_name,
 )
 from kvgrove.server.fields import (
-    Fields,
     GenerationRequest,
     Items,
     NamedSchema,
+    RequestObject,
     TokenCount,
     schema_keywords,
 )
@@ -48,7 +49,7 @@ router = APIRouter()
 _NOT_ECHOED = {"input", "stream", "include", "chat_template_kwargs", "max_thinking_tokens"}
 
 
-class ToolName(Fields):
+class ToolName(RequestObject):
     type: Literal["function", "custom"]
     name: str
     namespace: str | None = None
@@ -58,13 +59,13 @@ class ToolName(Fields):
         return flat_name(self.namespace, self.name)
 
 
-class ToolSubset(Fields):
+class ToolSubset(RequestObject):
     type: Literal["allowed_tools"]
     mode: Mode
     tools: Items[ToolName]
 
 
-class ReasoningOptions(Fields):
+class ReasoningOptions(RequestObject):
     effort: Effort | None = None
     summary: str | None = None  # The thinking itself is sent, and no summary.
 
@@ -73,7 +74,7 @@ class TextFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
 
 
-class TextOptions(Fields):
+class TextOptions(RequestObject):
     format: TextFormat = TextFormat(type="text")
     verbosity: Literal["low", "medium", "high"] = "medium"
 
@@ -141,7 +142,7 @@ class ResponseRequest(GenerationRequest):
             system + history,
             [tool.offered for tool in self.all_tools()],
             self._tool_use(),
-            thinking_keywords(self.reasoning.effort) | self.chat_template_kwargs,
+            requested_keywords(self.reasoning.effort, self.chat_template_kwargs),
             {"overflow": "drop"} if self.truncation == "auto" else {},
         )
 
@@ -244,7 +245,7 @@ class _ResponseBuilder:
                     "cache_write_tokens": prompt - cached,
                 },
                 "output_tokens": generated,
-                "output_tokens_details": {"reasoning_tokens": self._thinking_tokens(reply)},
+                "output_tokens_details": {"reasoning_tokens": thinking_tokens(reply)},
                 "total_tokens": prompt + generated,
             },
         }
@@ -278,12 +279,3 @@ class _ResponseBuilder:
     def _event(self, kind: str, **fields: object) -> str:
         name = f"response.{kind}"
         return event({"type": name, "sequence_number": next(self._numbers)} | fields, name)
-
-    def _thinking_tokens(self, reply: Reply) -> int:
-        """How many of the reply's tokens come before the end of its thinking."""
-        if not any(item["type"] == "reasoning" for item in self._output.items):
-            return 0
-        closing = turn_of(self._jobs.prompts[0]).thinking.closing.strip()
-        size = len("".join(reply.text.partition(closing)[:2]).encode())
-        lengths = (len(self._call.service.tokenizer.token_bytes(token)) for token in reply.tokens)
-        return sum(end <= size for end in itertools.accumulate(lengths))

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from kvgrove import Question, Scores
 from kvgrove.errors import InvalidRequest
 from kvgrove.frontend import ask_quietly
-from kvgrove.server.fields import Fields, Items, RouteRequest
+from kvgrove.server.fields import Items, RequestObject, RouteRequest
 from kvgrove.server.service import CurrentCall
 from kvgrove.server.settings import MAX_OPTIONS, MAX_QUESTIONS
 from kvgrove.server.stored import ResponseStore
@@ -24,7 +24,7 @@ Content = str | dict[str, Any] | list[Any]
 _CLIENTS_DEFAULT_MODEL = "jev-latest"  # typesafe-sdk sends it when its user names none.
 
 
-class NoulQuestion(Fields):
+class NoulQuestion(RequestObject):
     """Yes or no."""
 
     type: Literal["noul"]
@@ -39,7 +39,7 @@ class NoulQuestion(Fields):
         return {"noul": scores.probs[True]}
 
 
-class ChoiceQuestion(Fields):
+class ChoiceQuestion(RequestObject):
     type: Literal["choice"]
     instructions: Content = ""
     criteria: Annotated[dict[str, Content | None], Field(min_length=1)]
@@ -53,7 +53,7 @@ class ChoiceQuestion(Fields):
         return {"choice": scores.best, "confidence": confidence, "probabilities": scores.probs}
 
 
-class ScoreQuestion(Fields):
+class ScoreQuestion(RequestObject):
     """A level from 0 up. `criteria` describes each."""
 
     type: Literal["score"]
