@@ -172,11 +172,15 @@ class Engine:
     def generate(
         self, prompt: Any, *, attention_mask: Any = None, progress: bool = False, **keywords: Any
     ) -> Reply | list[Reply]:
-        """Write a reply of up to `max_tokens` (256). It is greedy unless `temperature` is above 0.
+        """Write a reply. It is greedy unless `temperature` is above 0.
+
+        Without `max_tokens`, a chat's reply or one under a schema may fill the context. Any other
+        gets 256 tokens.
 
         Sampling: `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`,
         `presence_penalty`, `frequency_penalty`, `logit_bias`, `seed`.
-        Ending: `max_tokens`, `stop`, `stop_tokens`, `ignore_eos`, `overflow`, `keep`.
+        Ending: `max_tokens`, `max_thinking_tokens`, `stop`, `stop_tokens`, `ignore_eos`,
+        `overflow`, `keep`.
         Form: `regex`, `json_schema`. Also `top_logprobs`, `prompt_logprobs`, `use_cache`.
         """
         prompts = Prompts(self._instance, prompt, attention_mask)

@@ -61,9 +61,9 @@ def test_the_tokenizers_end_of_turn_ends_a_reply_too(new_engine, tiny_model):
 
 @pytest.mark.all_backends
 def test_a_setting_for_generation_that_is_not_applied_is_named(new_engine, tmp_path):
-    (write_tiny(tmp_path) / "generation_config.json").write_text('{"suppress_tokens": [7]}')
+    (write_tiny(tmp_path) / "generation_config.json").write_text('{"no_repeat_ngram_size": 3}')
 
-    with pytest.warns(RuntimeWarning, match=r"suppress_tokens to \[7\].*logit_bias"):
+    with pytest.warns(RuntimeWarning, match=r"no_repeat_ngram_size to 3.*repetition_penalty"):
         new_engine(tmp_path)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from kvgrove import Engine
 from kvgrove.backends.base import Variant, spans_of
+from kvgrove.backends.generation_config import GenerationDefaults
 from kvgrove.batch import PAGE_SIZE, Paged, Recurrent, StateLayout
 from kvgrove.cache.tree import Budget
 from kvgrove.checkpoint.fingerprint import Fingerprint
@@ -41,7 +42,7 @@ class ToyModel:
     """Stands in for loaded weights. A variant's pages take a byte for each of its layers."""
 
     vocab_size, eos_ids, exact, kernels = len(TOKENS), frozenset(), True, "toy"
-    watch = None
+    watch, layer_count, generation_defaults = None, 1, GenerationDefaults()
 
     def __init__(self, tokenizer, context_size, max_rows=64, overlaps=False, recurrent=False):
         self.tokenizer, self._context_size = tokenizer, context_size

@@ -11,6 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from kvgrove.backends.generation_config import GenerationDefaults
 from kvgrove.batch import PAGE_SIZE, Batch, Results, Scan, Span, StateLayout
 from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.checks import refuse, unwrap, whole_number
@@ -153,6 +154,7 @@ class LoadedModel(Protocol):
     exact: bool
     tokenizer: Tokenizer
     eos_ids: frozenset[int]
+    generation_defaults: GenerationDefaults
     vocab_size: int
     layer_count: int
     chunk_size: int  # The default.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvgrove.backends import identity
 from kvgrove.backends.base import Backend, LoadOptions, Variant, check_context, key_centers
-from kvgrove.backends.generation_config import read_eos_ids, warn_of_unapplied
+from kvgrove.backends.generation_config import read_eos_ids, read_generation_defaults
 from kvgrove.checkpoint import Checkpoint, open_checkpoint
 from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.checkpoint.folder import ADAPTER_CONFIG
@@ -47,7 +47,9 @@ class LoadedNatively(ABC):
             self.tokenizer = options.tokenizer or read_tokenizer(checkpoint)
             configs = checkpoint.generation_config, checkpoint.config
             self.eos_ids = read_eos_ids(*configs, self.tokenizer, plan.vocab_size)
-            warn_of_unapplied(checkpoint.generation_config)
+            self.generation_defaults = read_generation_defaults(
+                checkpoint.generation_config, self.eos_ids, plan.vocab_size
+            )
             self._read(plan, checkpoint, options)
             copies = {*checkpoint.names} - self._names
             self._identity = {"weights": checkpoint.weights_digest(copies)}

@@ -30,9 +30,9 @@ def visit(browser):
     page.on("pageerror", lambda error: failures.append(error))
     page.on("request", lambda request: requests.append(request.url))
 
-    def open_page(server):
+    def open_page(server, with_token=True):
         urls.append(getattr(server, "url", server))
-        page.goto(urls[-1])
+        page.goto(getattr(server, "page_url", server) if with_token else urls[-1])
         return page
 
     yield open_page
@@ -102,7 +102,7 @@ def test_a_key_shows_its_own_prompts_only(new_server, visit):
     server = new_server(keys=("key-a", "key-b"))
     prefill(server, "OF A", "key-a")
     prefill(server, "OF B", "key-b")
-    page = visit(server)
+    page = visit(server, with_token=False)
 
     page.fill("#key", "wrong")
     page.press("#key", "Enter")
@@ -112,6 +112,28 @@ def test_a_key_shows_its_own_prompts_only(new_server, visit):
 
     expect(page.locator("#tree .text")).to_have_text("OF B")
     assert "OF A" not in page.content()
+
+
+def test_without_its_token_the_page_shows_no_prompt(new_server, visit):
+    server = new_server()
+    prefill(server, "SECRET")
+
+    page = visit(server, with_token=False)
+
+    expect(page.locator("#token-error")).to_contain_text("token")
+    expect(page.locator("#key")).to_be_hidden()
+    assert "SECRET" not in page.content()
+
+
+def test_a_key_sees_none_of_the_totals_over_all_keys(new_server):
+    server = new_server(keys=("key-a", "key-b"))
+    prefill(server, "OF A", "key-a")
+
+    def memory_of(key):
+        headers = {"Authorization": f"Bearer {key}"}
+        return server.http.get("/page/state", headers=headers).json()["memory_used"]
+
+    assert memory_of("key-b") == 0 < memory_of("key-a")
 
 
 def row(page, text):

@@ -16,7 +16,7 @@ from kvgrove.backends.base import (
     Variant,
     check_context,
 )
-from kvgrove.backends.generation_config import read_eos_ids, warn_of_unapplied
+from kvgrove.backends.generation_config import read_eos_ids, read_generation_defaults
 from kvgrove.backends.transformers import weights
 from kvgrove.backends.transformers.backend import TransformersBackend
 from kvgrove.backends.transformers.device import free_memory, read_device, return_memory
@@ -55,7 +55,9 @@ class LoadedInTransformers:
         self.eos_ids = read_eos_ids(
             generation_config, self._fields, self.tokenizer, self.vocab_size
         )
-        warn_of_unapplied(generation_config)
+        self.generation_defaults = read_generation_defaults(
+            generation_config, self.eos_ids, self.vocab_size
+        )
         self.layer_count = self._kv.layers
         self.kernels = f"transformers on {self._model.device.type}"
         self.chunk_size = 512 if self._model.device.type == "cpu" else 2048

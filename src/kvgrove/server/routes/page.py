@@ -56,7 +56,7 @@ async def state(call: CurrentCall) -> Response:
         "has_chat_template": bool(service.tokenizer.chat_templates),
         "prompt_tokens": tenant.prompt_tokens,
         "cached_tokens": tenant.cached_tokens,
-        "queued": service.queued,
+        "queued": service.queued if call.access.totals else tenant.queued,
     }
     return json_response(known | await call.run(lambda: _cache_state(call)), headers=HEADERS)
 
@@ -83,13 +83,18 @@ async def match(request: Prompted, call: CurrentCall) -> Response:
 def _cache_state(call: Call) -> Json:
     stats = call.engine.stats()
     roots = frontend.branches(call.engine, call.tenant.scope, limit=_MOST_BRANCHES)
+    totals, tier_hits = call.access.totals, frontend.tier_hits(call.engine)
     return {
-        "memory_used": stats.memory_used,
+        "memory_used": stats.memory_used if totals else _bytes_of(roots),
         "memory_limit": stats.memory_limit,
-        "tier_hits": frontend.tier_hits(call.engine),
+        "tier_hits": tier_hits if totals else dict.fromkeys(tier_hits, 0),
         "most_branches": _MOST_BRANCHES,
         "branches": [_branch(call.service.tokenizer, root, array("I")) for root in roots],
     }
+
+
+def _bytes_of(branches: Sequence[Branch]) -> int:
+    return sum(branch.bytes + _bytes_of(branch.children) for branch in branches)
 
 
 def _branch(tokenizer: Tokenizer, branch: Branch, before: "array[int]") -> Json:

@@ -83,7 +83,10 @@ function drawFigures(state) {
     "reused-note": `${count(cached)} of ${count(asked)}`,
     memory: size(state.memory_used),
     "memory-note": `of ${size(state.memory_limit)}`,
-    tiers: tierHits.map(([tier, hits]) => `${count(hits)} tokens read from ${TIERS[tier]}.`).join(" "),
+    tiers: tierHits
+      .filter(([, hits]) => hits)
+      .map(([tier, hits]) => `${count(hits)} tokens read from ${TIERS[tier]}.`)
+      .join(" "),
     queued: count(state.queued),
     "queued-note": state.queued === 1 ? "sequence" : "sequences",
     "empty-note": tiers
