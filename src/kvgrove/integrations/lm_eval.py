@@ -151,7 +151,6 @@ class KvgroveLM(TemplateLM):  # type: ignore[misc]
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
             keywords=self._template_keywords,
-            today=frontend.fixed_date(self._engine),
         )
         return str.__str__(text)
 
