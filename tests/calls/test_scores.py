@@ -9,6 +9,7 @@ import kvgrove
 from tests.support.checks import work
 from tests.support.reference import log_softmax
 from tests.support.tiny import random_ids
+from tests.support.tiny_tokenizer import byte_ids
 
 pytestmark = [pytest.mark.all_backends, pytest.mark.filterwarnings("ignore:.*of the probability")]
 
@@ -23,7 +24,9 @@ def brute_force(folder, cases):
 
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    rows = {}
+    rows, vocabulary = {}, tokenizer.get_vocab()
+    digits = {token for text, token in vocabulary.items() if text.isascii() and text.isdigit()}
+    ends_in_a_digit = {token for text, token in vocabulary.items() if text[-1] in "0123456789"}
 
     def probability(ids, start):
         if tuple(ids[:-1]) not in rows:
@@ -38,11 +41,26 @@ def brute_force(folder, cases):
         wholes = [tokenizer.encode(f"{prompt}{option}{end or ''}").ids for option in options]
         start = max(n for n in range(len(own) + 1) if all(w[:n] == own[:n] for w in wholes))
         left = {tuple(whole): probability(whole, start) for whole in wholes}
+        numbers = {whole for whole in left if whole[-1] in ends_in_a_digit}
+
+        def take_out_longer_numbers(whole, left=left, start=start, numbers=numbers):
+            left[whole] -= sum(probability([*whole, digit], start) for digit in digits)
+            numbers.remove(whole)
+
+        for option, whole in zip(options, left, strict=True):
+            goes_on = any(other[: len(whole)] == whole != other for other in left)
+            if whole in numbers and (goes_on or str(option).strip() == "1"):
+                take_out_longer_numbers(whole)
         # From the longest down, take what is left of each option out of all that begin it.
         for longer in sorted(left, key=len, reverse=True):
             for shorter in left:
-                if len(shorter) < len(longer) and longer[: len(shorter)] == shorter:
+                is_start = len(shorter) < len(longer) and longer[: len(shorter)] == shorter
+                if is_start and longer[len(shorter)] not in digits:
                     left[shorter] -= left[longer]
+        while likely := [
+            n for n in numbers if left[n] >= min(max(left.values()), sum(left.values()) / 4)
+        ]:
+            take_out_longer_numbers(likely[0])
         yield np.array(list(left.values()))
 
 
@@ -77,19 +95,59 @@ def test_nearest_extensions_are_taken_out_of_an_option(engine):
     def whole(option):
         return math.exp(math.fsum(engine.logprobs(PROMPT + option, last=len(option)).tolist()))
 
-    scores = engine.score(PROMPT, [100, 1, 10, 12, 2, 234])
+    scores = engine.score(PROMPT, ["ABB", "A", "AB", "AC", "C", "CDE"])
 
     assert {option: math.exp(value) for option, value in scores.logprobs.items()} == pytest.approx(
         {
-            1: whole("1") - whole("10") - whole("12"),
-            10: whole("10") - whole("100"),
-            2: whole("2") - whole("234"),
-            **{option: whole(str(option)) for option in (100, 12, 234)},
+            "A": whole("A") - whole("AB") - whole("AC"),
+            "AB": whole("AB") - whole("ABB"),
+            "C": whole("C") - whole("CDE"),
+            **{option: whole(option) for option in ("ABB", "AC", "CDE")},
         },
         rel=1e-9,
         abs=0,
     )
-    assert scores.mass == pytest.approx(whole("1") + whole("2"), rel=1e-9)
+    assert scores.mass == pytest.approx(whole("A") + whole("C"), rel=1e-9)
+
+
+def exactly(engine, prompt, number):
+    """The probability that the tiny model writes `number`, and then no digit."""
+    text = str(number)
+    after = np.exp(log_softmax(engine.logits(prompt + text)))[byte_ids("0123456789")].sum()
+    return math.exp(engine.logprobs(prompt + text, last=len(text)).sum()) * (1 - after)
+
+
+@pytest.mark.parametrize("options", [range(1, 6), range(11), [1, 1.5, 2], ["1", "2"]], ids=repr)
+def test_a_longer_number_counts_neither_for_1_nor_for_a_likely_option(engine, options):
+    for prompt in (PROMPT, "A", "the tree is "):
+        scores = engine.score(prompt, options)
+        for option, prob in scores.probs.items():
+            if str(option) == "1" or option == scores.best or prob >= 0.25:
+                longer = exactly(engine, prompt, 1.5) if option == 1 and 1.5 in options else 0
+                expected = exactly(engine, prompt, option) - longer
+                assert math.exp(scores.logprobs[option]) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_real_model_that_wants_two_digits_has_a_low_mass_on_one(smollm):
+    prompt = "7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, "
+    (row,) = smollm.fill("{start}{next:1..5}.", [{"start": prompt}])
+    (split,) = smollm.fill("{start}{tens:1..5}{ones:0..9}", [{"start": prompt}])
+
+    assert smollm.score(prompt, range(1, 6)).mass < 0.1
+    assert smollm.score("7, 8, 9, ", range(1, 6)).mass < 0.1
+    assert row.scores["next"].mass < 0.1
+    assert split.values == {"tens": 2, "ones": 3}
+
+
+def test_checked_numbers_have_equal_bits_in_a_batch_with_little_memory(new_engine):
+    prompts, roomy = [f"{n} {'ABCDEFGHIJ' * 9}: " for n in range(20)], new_engine()
+    tight = new_engine(memory=384 * roomy._instance.layout.bytes_per_token)
+    with work(tight) as done:
+        batch = tight.score(prompts, range(10))
+
+    assert [s.logprobs for s in batch] == [roomy.score(p, range(10)).logprobs for p in prompts]
+    assert done.evicted > 0
+    assert done.computed <= 1.1 * sum(map(len, prompts))
 
 
 def test_an_end_is_scored_with_each_option(engine):
@@ -155,7 +213,7 @@ def test_a_batch_equals_each_prompt_alone(new_engine):
     assert engine.score([], [1, 2]) == []
 
 
-def test_rating_computes_the_rubric_once_and_one_more_token_an_item(engine):
+def test_rating_computes_the_rubric_once_and_a_few_more_tokens_an_item(engine):
     rubric = engine.context(random_ids(2000), prefill=False)
     items = [rubric + [100 + n] + f"{n:02} " + PROMPT for n in range(64)]
 
@@ -163,7 +221,7 @@ def test_rating_computes_the_rubric_once_and_one_more_token_an_item(engine):
         scores = engine.score(items, range(11))
 
     own_tokens = sum(len(item) - 2000 for item in items)
-    assert rating.computed == 2000 + own_tokens + 64  # The 1 of 10.
+    assert 64 <= rating.computed - 2000 - own_tokens <= 64 * 4  # The 1, and the likely numbers.
     assert sum(s.prompt_tokens - s.cached_tokens for s in scores) == 2000 + own_tokens
 
 

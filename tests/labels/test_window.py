@@ -86,3 +86,13 @@ def test_a_hybrid_computes_the_head_and_each_subject_about_once(new_engine, fami
     assert asked[2].scores["b"].logprobs == alone.scores["b"].logprobs
     assert asking.stats().computed_tokens < once + 3 * 3 * 100  # Three branches for each text.
     assert filling.stats().computed_tokens < once + 3 * 3 * 40
+
+
+def test_a_hybrid_checks_a_number_without_computing_its_prompt_again(new_engine, family_folder):
+    engine = new_engine(family_folder("qwen3_5_text"))
+    prompts = [f"{n}" + "KLMNOPQRST" * 10 for n in range(4)]
+    batch = engine.score(prompts, range(2, 9))
+    alone = new_engine(family_folder("qwen3_5_text")).score(prompts[3], range(2, 9))
+
+    assert batch[3].logprobs == alone.logprobs
+    assert 0 < engine.stats().computed_tokens - sum(map(len, prompts)) <= 4 * 10

@@ -1,29 +1,31 @@
-"""How likely each of a few options is to follow a prompt."""
+"""`Engine.score`: how likely each of a few options is to follow a prompt."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum
+from functools import cached_property
 from itertools import chain, islice
 from numbers import Real
 from typing import Any, NamedTuple
 
-from kvgrove.cache.tree import shared_length
+from kvgrove.batch import Answer, Extra
+from kvgrove.cache.lease import Lease
 from kvgrove.calls.context import Prompt, Prompts, run_each
 from kvgrove.calls.notices import warn_once
-from kvgrove.checks import token_ids
-from kvgrove.errors import ContextOverflow, InvalidRequest
+from kvgrove.calls.option_tree import OptionTree, Path, log_rest, runs_of
+from kvgrove.errors import InvalidRequest
 from kvgrove.runtime.instance import Instance
-from kvgrove.runtime.work import ChosenLogprobs, Work
+from kvgrove.runtime.work import Work
 from kvgrove.text.marked import Marked, concatenate
 
-Path = tuple[int, ...]  # Tokens after those that all options share with the prompt.
-
 LOW_MASS = 0.05
+# Seeing whether a digit follows a number costs a token, so it is done for the options that matter.
+_LARGE_SHARE, _MOST_CHECKS = 0.25, 10
 
 
 class LowMassWarning(UserWarning):
@@ -44,7 +46,7 @@ class Scores:
 
 
 class Scored(NamedTuple):
-    """Scores whose warning is left to the caller."""
+    """Scores, and the warning that the caller may give about them."""
 
     scores: Scores
     warning: str | None  # What to tell the user if the mass is low.
@@ -101,13 +103,13 @@ def score_quietly(
     done = run_each(instance, works(), progress, len(prompts), total=total)
     for work in done:
         scoring = begun.popleft()
-        for each in chain([work], islice(done, len(scoring.tree.runs) - 1)):
+        for each in chain([work], islice(done, len(scoring.runs) - 1)):
             scoring.take(each)
         yield scoring.read()
 
 
 def option_texts(options: Iterable[Any], end: str | None = None) -> dict[Any, str]:
-    """The text to score for each option. Refuses options that are missing, empty or repeated."""
+    """Map each option to the text to score. Refuses options that are missing, empty or repeated."""
     if isinstance(options, str | bytes) or not isinstance(options, Iterable):
         raise InvalidRequest('options must be a list or a range, such as ["yes", "no"].')
     if end is not None and not isinstance(end, str):
@@ -131,143 +133,136 @@ def option_texts(options: Iterable[Any], end: str | None = None) -> dict[Any, st
 
 
 def _is_named(member: Enum) -> bool:
-    """Whether it prints as `Mood.good`, which no model would write."""
+    """Whether a member prints as `Mood.good`, which no model would write."""
     return str(member) == f"{type(member).__name__}.{member.name}"
 
 
-class OptionTree:
-    """The tokens of all options after a prompt. Where they fork, one row of logits serves all.
-
-    It keeps nothing of the prompt, so it serves every prompt that ends in the same way.
-    """
-
-    def __init__(self, instance: Instance, prompt: Prompt, texts: Mapping[Any, str]) -> None:
-        self.instance = instance
-        shared, self.options = self._tokenize(prompt, texts)
-        self.replaced = len(prompt.tokens) - shared  # Last tokens that an option merges with.
-        token_ids([*chain(*self.options)], instance.vocab_size)  # A tokenizer may have more.
-        following: dict[Path, dict[int, None]] = {}  # The values are ordered sets.
-        for path in self.options:
-            for depth, token in enumerate(path):
-                following.setdefault(path[:depth], {})[token] = None
-        self.next_tokens = {row: [*tokens] for row, tokens in following.items()}
-        self.runs: list[list[Path]] = []  # The rows that are needed. Each run is one request.
-        for row in sorted(following):  # A row's first extension comes right after it.
-            if self.runs and self.runs[-1][-1] == row[:-1]:
-                self.runs[-1].append(row)
-            else:
-                self.runs.append([row])
-
-    @property
-    def key(self) -> tuple[int, tuple[Path, ...]]:
-        """Equal for trees of the same options that can stand in for each other."""
-        return self.replaced, tuple(self.options)
-
-    def check_length(self, prompt: Prompt) -> None:
-        # No row follows the last token.
-        longest = len(prompt.tokens) - self.replaced + max(map(len, self.options)) - 1
-        if longest > self.instance.context_size:
-            raise ContextOverflow(
-                f"The prompt with its longest option needs {longest} tokens, and context_size is "
-                f"{self.instance.context_size}. Shorten the prompt."
-            )
-
-    def logprobs(self, steps: Mapping[Path, float]) -> dict[Any, float]:
-        """Each option's logprob, from the logprob of each path's last token."""
-
-        def after(path: Path, start: int) -> float:
-            return math.fsum(steps[path[: depth + 1]] for depth in range(start, len(path)))
-
-        # "1" also begins "10": what goes on to another option is taken out of it.
-        longer_mass = dict.fromkeys(self.options, 0.0)
-        for path in sorted(self.options):
-            nearest = next((n for n in range(len(path) - 1, 0, -1) if path[:n] in longer_mass), 0)
-            if nearest:
-                longer_mass[path[:nearest]] += math.exp(after(path, nearest))
-        return {
-            option: after(path, 0) + math.log1p(-longer_mass[path])
-            if longer_mass[path] < 1
-            else -math.inf
-            for path, option in self.options.items()
-        }
-
-    def _tokenize(self, prompt: Prompt, texts: Mapping[Any, str]) -> tuple[int, dict[Path, Any]]:
-        """How many tokens all options share with the prompt, and each option by its path."""
-        instance, tokens = self.instance, prompt.tokens
-        endings = {}  # Not whole sequences: there may be thousands, after a long prompt.
-        for option, text in texts.items():
-            joined = prompt.transcript.add_text(instance.tokenizer, text)
-            joined.check_fits(instance.context_size, "An option")
-            kept = shared_length(tokens, joined.tokens)
-            if kept == len(joined.tokens):
-                raise InvalidRequest(f"The option {option!r} encodes to no tokens. Spell it anew.")
-            endings[option] = kept, joined.tokens[kept:]
-        shared = min(kept for kept, _ in endings.values())
-        if not shared:
-            raise InvalidRequest(
-                "An option merges with the prompt's first token, so nothing is left to predict "
-                "it from. Lengthen the prompt."
-            )
-        options: dict[Path, Any] = {}
-        for option, (kept, ending) in endings.items():
-            path = tokens[shared:kept] + ending
-            if path in options:
-                raise InvalidRequest(
-                    f"The options {options[path]!r} and {option!r} have the same tokens. "
-                    "Give each once."
-                )
-            options[path] = option
-        return shared, options
-
-
 class Scoring:
-    """One prompt's options being scored. Its works are made as they are drawn, and not kept."""
+    """The scoring of one prompt's options. Its works are made as they are drawn, and not kept.
+
+    The works fill it in on the loop's thread, so read it only after all of them have ended.
+    """
 
     def __init__(self, tree: OptionTree, prompt: Prompt) -> None:
         self.tree, self.prompt = tree, prompt
-        self._shared = self._cached = len(prompt.tokens) - tree.replaced
+        self.shared = self._cached = len(prompt.tokens) - tree.replaced
+        self._room = tree.instance.context_size - self.shared
+        self.runs = tree.runs
+        if any(len(run[-1]) > self._room for run in tree.runs):  # The row after "1" does not fit.
+            self.runs = runs_of(row for row in tree.next_tokens if len(row) <= self._room)
+        self._missing_rows = sum(map(len, self.runs))
+        self._checks_left = _MOST_CHECKS
         self._steps: dict[Path, float] = {}  # The logprob of a path's last token.
+        self._digit_mass: dict[Path, float] = {}  # The probability that a digit follows a number.
         self._greedy: dict[Path, int] = {}
 
     def works(self) -> Iterator[Work]:
-        tree, stem = self.tree, self.prompt.tokens[: self._shared]
-        for rows in tree.runs:
-            chosen = [tree.next_tokens[row] for row in rows]
-            yield ChosenLogprobs(tree.instance.tree, stem + rows[-1], self.prompt.scope, chosen)
+        return (_ScoringWork(self, run) for run in self.runs)
 
     def take(self, work: Work) -> None:
-        """Keep the results of one of `works`, in any order."""
-        assert isinstance(work, ChosenLogprobs)
-        path = tuple(work.tokens[self._shared :])
-        rows = (path[:depth] for depth in range(len(path) + 1 - len(work.best), len(path) + 1))
-        for row, values, best in zip(rows, work.logprobs, work.best, strict=True):
-            self._greedy[row] = best
-            for token, value in zip(self.tree.next_tokens[row], values.tolist(), strict=True):
-                self._steps[(*row, token)] = value
+        """Count one of `works` that has ended. They may come in any order."""
         self._cached = min(self._cached, work.cached_tokens)
 
     def read(self) -> Scored:
-        """The scores, once all works are taken."""
-        scores = normalise(self.tree.logprobs(self._steps), len(self.prompt.tokens), self._cached)
+        """Return the scores, once all works are taken."""
+        logprobs = {self.tree.options[path]: value for path, value in self._logprobs.items()}
+        scores = normalise(logprobs, len(self.prompt.tokens), self._cached)
         return Scored(scores, self.warning(scores.mass) if scores.mass < LOW_MASS else None)
 
     def warning(self, mass: float, advice: str = "Check the spaces, or ask more clearly.") -> str:
-        """What to tell the user of a low `mass`."""
+        """Word the warning of a low `mass`."""
         wanted: Path = ()
         while wanted in self._greedy:
             wanted = (*wanted, self._greedy[wanted])
         show = self.tree.instance.tokenizer.show
-        before = show(self.prompt.tokens[max(self._shared - 4, 0) : self._shared])
+        before = show(self.prompt.tokens[max(self.shared - 4, 0) : self.shared])
         return (
             f"The options have only {mass:.2g} of the probability, so their scores may "
             f"mean little. After {before!r} the model wanted to write {show(wanted)!r}. {advice}"
         )
 
+    def wanted_tokens(self, row: Path) -> list[int]:
+        """List the tokens whose logprobs are needed from a row."""
+        digits = self.tree.digits if row in self.tree.numbers else []
+        return self.tree.next_tokens.get(row, []) + digits
+
+    def keep(self, row: Path, logprobs: list[float], best: int) -> None:
+        """Keep the logprobs of a row's `wanted_tokens`, and the row's likeliest token."""
+        following = self.tree.next_tokens.get(row, [])
+        self._greedy[row] = best
+        self._missing_rows -= 1
+        for token, value in zip(following, logprobs, strict=False):
+            self._steps[(*row, token)] = value
+        if row in self.tree.numbers:
+            self._digit_mass[row] = math.fsum(map(math.exp, logprobs[len(following) :]))
+        if row not in self.tree.next_tokens:
+            self._logprobs[row] += log_rest(self._digit_mass[row])
+
+    def next_check(self) -> Path:
+        """Choose a number whose row should be computed too, to see whether a digit follows it.
+
+        That is the likeliest option, and then any with a large share. The choice depends on this
+        prompt's logits alone, so a batch changes no bit. The path is empty if none is due.
+        """
+        if self._missing_rows or not self._checks_left or not self.tree.numbers:
+            return ()
+        logprobs = self._logprobs
+        top = max(logprobs.values())
+        total = math.fsum(math.exp(value - top) for value in logprobs.values())
+        least = top + min(math.log(_LARGE_SHARE * total), 0)
+        for path, value in logprobs.items():
+            is_open = path in self.tree.numbers and path not in self._digit_mass
+            if is_open and value >= least and len(path) <= self._room:
+                self._missing_rows, self._checks_left = 1, self._checks_left - 1
+                return path
+        return ()
+
+    @cached_property
+    def _logprobs(self) -> dict[Path, float]:
+        """Each option's logprob, once the `runs` are computed. Later checks update it in place."""
+        return self.tree.logprobs(self._steps, self._digit_mass)
+
+
+class _ScoringWork(Work):
+    """Computes one run of a scoring's rows. The last one to finish goes on with the checks.
+
+    Doing them in the same work keeps the prompt from being evicted in between.
+    """
+
+    def __init__(self, scoring: Scoring, run: list[Path]) -> None:
+        prompt, self._scoring = scoring.prompt, scoring
+        tokens = prompt.tokens[: scoring.shared] + run[-1]
+        super().__init__(scoring.tree.instance.tree, tokens, prompt.scope, len(run))
+        self._check: Path = ()
+        if scoring.tree.numbers:
+            self.forks_at = scoring.shared
+
+    def after_step(self) -> bool:
+        self._check = self._scoring.next_check()
+        return bool(self._check)
+
+    def restart(self) -> None:
+        assert self.lease is not None
+        self.lease.close()
+        self.lease = Lease(self.tree, self.scope)
+        self.tokens = [*self.tokens[: self._scoring.shared], *self._check]
+        self.next_row, self.stop_row = len(self.tokens) - 1, len(self.tokens)
+
+    def _extra(self, position: int) -> Extra:
+        return Extra(ids=self._scoring.wanted_tokens(self._row_at(position)))
+
+    def _keep(self, position: int, answer: Answer, best: int) -> None:
+        assert answer.logprobs is not None
+        self._scoring.keep(self._row_at(position), answer.logprobs.tolist(), best)
+
+    def _row_at(self, position: int) -> Path:
+        return tuple(self.tokens[self._scoring.shared : position + 1])
+
 
 def normalise(
     logprobs: dict[Any, float], prompt_tokens: int, cached_tokens: int, mass: float | None = None
 ) -> Scores:
-    """The scores that follow from `logprobs`. Their sum is the mass, unless that is given."""
+    """Make scores from logprobs. Unless `mass` is given, it is the sum of their probabilities."""
     best = max(logprobs, key=logprobs.__getitem__)
     weights = {option: math.exp(value - logprobs[best]) for option, value in logprobs.items()}
     total = math.fsum(weights.values())

@@ -14,7 +14,8 @@ from kvgrove.cache.tree import shared_length
 from kvgrove.calls.chat import chat_context
 from kvgrove.calls.context import Context, Prompt, check_scope
 from kvgrove.calls.notices import warn_once
-from kvgrove.calls.scores import LOW_MASS, LowMassWarning, OptionTree, Scores, Scoring, normalise
+from kvgrove.calls.option_tree import OptionTree
+from kvgrove.calls.scores import LOW_MASS, LowMassWarning, Scores, Scoring, normalise
 from kvgrove.checks import blaming, choice, flag, is_ordered, refuse, unwrap
 from kvgrove.errors import InvalidRequest
 from kvgrove.labels.form import Calibration, Draft, Form, Single, Steps, calibrated

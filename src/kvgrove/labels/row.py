@@ -19,6 +19,7 @@ class Schema(NamedTuple):
     slots: tuple[Slot, ...] = ()
     shown: tuple[Any, ...] | None = ()  # The columns that the model saw. None is all of them.
     index_names: tuple[Any, ...] | None = None  # Set if the input had a pandas index.
+    fitted: tuple[str, ...] = ()  # The questions whose probabilities a classifier gave.
 
 
 class _NoContext(Error, AttributeError):

@@ -51,12 +51,15 @@ def test_64_items_behind_a_rubric_compute_what_the_bare_logits_batch_does(new_en
     rubric, records = "ABCDEFGHIJ" * 200, reviews(64)
     engine, bare = new_engine(), new_engine()
     with work(engine) as filled:
-        rows = list(engine.fill(rubric + "\n{review}\nRating:{rating:0..9}", records))
+        rows = list(engine.fill(rubric + "\n{review}\nRating:{rating:A|B|C|D}", records))
+    with work(digits := new_engine()) as rated:
+        list(digits.fill(rubric + "\n{review}\nRating:{rating:0..9}", records))
     with work(bare) as batch:
         bare.logits([f"{rubric}\n{record['review']}\nRating:" for record in records])
 
     own = sum(row.prompt_tokens - len(rubric) for row in rows)
     assert len(rubric) < filled.computed == batch.computed <= len(rubric) + own
+    assert rated.computed <= 1.1 * batch.computed  # It sees whether another digit follows.
 
 
 @pytest.mark.slow_on_transformers

@@ -168,7 +168,8 @@ def _plan(template: Template) -> tuple[_Fixed, list[tuple[Blank, _Fixed]]]:
         if not isinstance(part, Choice) and isinstance(before, str) and before.endswith(" "):
             lead, runs[-1][-1] = " ", before[:-1]
         after = following if isinstance(following, str) else ""
-        blanks.append(Blank(part, lead, after, is_message=bool(template.messages)))
+        digits_follow = not isinstance(following, str) or after[:1].isdigit()
+        blanks.append(Blank(part, lead, after, bool(template.messages), digits_follow))
         runs.append([])
     opening, *rest = map(tuple, runs)
     return opening, list(zip(blanks, rest, strict=True))

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from kvgrove.calls.context import Prompt, resolve_prompt
-from kvgrove.calls.scores import OptionTree, Scoring, option_texts
+from kvgrove.calls.option_tree import OptionTree
+from kvgrove.calls.scores import Scoring, option_texts
 from kvgrove.checks import blaming
 from kvgrove.errors import ContextOverflow, InvalidRequest
 from kvgrove.labels.form import Draft, Single, Stage, calibrated
@@ -37,6 +38,7 @@ class Blank:
     lead: str
     after: str  # The template's text after the slot.
     is_message: bool  # Then the options are message content, which is plain.
+    digits_follow: bool  # A digit or another field comes right after the slot.
 
 
 def answer(
@@ -80,7 +82,9 @@ def _choose(
     options: Sequence[Any] = slot.options
     if blank.is_message and isinstance(slot.options, tuple):
         options = [plain(option) for option in slot.options]
-    tree = OptionTree(instance, prompt, option_texts(options))
+    tree = OptionTree(
+        instance, prompt, option_texts(options), whole_numbers=not blank.digits_follow
+    )
     tree.check_length(prompt)
     yield [scoring := Scoring(tree, prompt)]
     scores, warning = scoring.read()
