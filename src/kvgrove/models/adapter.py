@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvgrove.checkpoint.fingerprint import digest
-from kvgrove.checkpoint.folder import ADAPTER_CONFIG, read_json
+from kvgrove.checkpoint.folder import ADAPTER_CONFIG, read_json, read_text
 from kvgrove.checkpoint.tensor import Tensor, WeightsFile, as_float32
 from kvgrove.checks import refuse
 from kvgrove.errors import ModelError
@@ -51,7 +51,7 @@ _HARMLESS_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # Other
 
 
 class Lora(NamedTuple):
-    """Adds scale * b @ a to a weight."""
+    """One pair of LoRA matrices, which adds scale * b @ a to a weight."""
 
     a: NDArray[np.float32]  # [rank, inputs]
     b: NDArray[np.float32]  # [outputs, rank]
@@ -66,6 +66,7 @@ class Adapter:
     digest: str
     path: Path
     copies: Mapping[str, str]  # The stored name of a copy of the "head" or the "embedding".
+    chat_template: str | None  # The one that it was trained with, if its folder has it.
 
     def match(self, model: ops.Model) -> dict[ops.Linear, list[Lora | None]]:
         """For each op that it adapts, the pair of each part. Raises ModelError unless all fit."""
@@ -144,7 +145,19 @@ def read_adapter(path: str | os.PathLike[str]) -> Adapter:
     finally:
         file.close()
     scales = (repr(pair.scale) for pair in pairs.values())
-    return Adapter(pairs, digest(*fields, *scales), folder / _WEIGHTS, copies)
+    return Adapter(
+        pairs, digest(*fields, *scales), folder / _WEIGHTS, copies, _read_template(folder)
+    )
+
+
+def _read_template(folder: Path) -> str | None:
+    """Trainers save the tokenizer beside an adapter, with the template in either of two files."""
+    template = None
+    if (path := folder / "chat_template.jinja").exists():
+        template = read_text(path).replace("\r\n", "\n")
+    elif (path := folder / "tokenizer_config.json").exists():
+        template = read_json(path).get("chat_template")
+    return template if isinstance(template, str) and template.strip() else None
 
 
 def _check_method(config: Settings) -> None:
