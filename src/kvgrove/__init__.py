@@ -17,6 +17,8 @@ from kvgrove.labels.row import Row
 from kvgrove.loading import load
 from kvgrove.runtime.instance import Pin
 from kvgrove.text.marked import plain
+from kvgrove.variants.result import Sweep
+from kvgrove.variants.sweep import layer_repeats
 
 __version__ = "0.1.0"
 
@@ -38,6 +40,8 @@ __all__ = [
     "Scores",
     "StateError",
     "Stats",
+    "Sweep",
+    "layer_repeats",
     "load",
     "plain",
     "report",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from kvgrove.backends.base import Variant
 from kvgrove.calls.chat import open_chat
 from kvgrove.calls.context import Context, Prompt, Prompts, new_context
 from kvgrove.calls.explain import Explanation, draw_tree, explain
@@ -30,6 +31,8 @@ from kvgrove.labels.templates.fill import fill
 from kvgrove.runtime.generation import Keywords
 from kvgrove.runtime.instance import Instance
 from kvgrove.text.joins import Transcript
+from kvgrove.variants.result import Sweep
+from kvgrove.variants.sweep import sweep
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -432,8 +435,29 @@ class Engine:
         a scaling or steering replaces this engine's own.
         """
         self._instance.check_open()
-        variant = self._instance.variant.changed(layers, adapter, rope_scaling, steer)
-        return Engine(self._instance.vary(variant), self._base or self)
+        return self._open(self._instance.variant.changed(layers, adapter, rope_scaling, steer))
+
+    def sweep(
+        self,
+        candidates: Mapping[Any, Mapping[str, Any]],
+        measure: Callable[[Engine, list[Any]], Iterable[float]],
+        items: Iterable[Any],
+        *,
+        resume: str | os.PathLike[str] | None = None,
+        progress: bool = False,
+    ) -> Sweep:
+        """Search `candidates`, each the keywords of `variant`, for one that beats this engine.
+
+        `measure(variant, some_items)` gives a number for each item, and higher is better. The
+        leader is tested on items that were set aside. A sweep goes on from its `resume` file.
+        """
+        return sweep(self._instance, self, self._open, candidates, measure, items, resume, progress)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write this variant into a new folder, which kvgrove and transformers both load."""
+        from kvgrove.variants.save import save_variant
+
+        save_variant(self._instance, path)
 
     def stats(self) -> Stats:
         """Running totals of tokens, and the memory in use."""
@@ -476,6 +500,9 @@ class Engine:
             advice = "To sample, give a temperature, such as temperature=0.8."
             warn_once(self._instance, f"At temperature 0, {effect}. {advice}")
         return jobs
+
+    def _open(self, variant: Variant) -> Engine:
+        return Engine(self._instance.vary(variant), self._base or self)
 
     def __enter__(self) -> Engine:
         self._instance.check_open()

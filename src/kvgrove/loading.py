@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import date, datetime
 from functools import partial
 from importlib.util import find_spec
@@ -153,6 +154,8 @@ def load(
     try:
         whole = Variant(tuple(range(loaded.layer_count)), options.rope_scaling)
         variant = whole.changed(layers, adapter, steer=steer)
+        if template is not None and variant.adapter is not None:  # The caller's template wins.
+            variant = replace(variant, adapter=replace(variant.adapter, chat_template=None))
         tiers = partial(open_tiers, Places(name, cache_dir, disk, address))
         return Engine(Instance(name, loaded, variant, loop, speculate, tiers, today=today).start())
     except BaseException:

@@ -65,24 +65,24 @@ def test_tree_search_grows_the_opening_and_repeats(run):
     assert run("tree_search.py", "--depth", 2, "--samples", 3) == output
 
 
-def test_layer_sweep_judges_every_repeat_and_draws_them(run, tmp_path):
+def test_layer_sweep_checks_its_judge_and_draws_every_repeat(run, tmp_path):
     picture = tmp_path / "sweep.png"
 
-    output = run("layer_sweep.py", "--step", 1, "--questions", 60, "-o", picture)
+    output = run("layer_sweep.py", "--step", 1, "--stories", 14, "--tokens", 4, "-o", picture)
 
-    plain = int(re.match(r"plain model +(\d+)% ± \d+% right of 60", output)[1])
-    cells = re.findall(r"\( (\d),  (\d)\) +(\d+)% right, ([-+]\d+)% ± \d+%", output)
-    assert [(i, j) for i, j, *_ in cells] == [("0", "1"), ("0", "2"), ("1", "2")]
-    assert all(abs(plain + int(change) - int(right)) <= 1 for *_, right, change in cells)
+    assert re.search(r"another story's ending in \d+ of 12", output)
+    assert "On 7 held-out items" in output
+    assert "of 3 candidates and 14 items" in output
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_sweep_knows_the_right_answers(monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    questions = runpy.run_path(str(EXAMPLES / "layer_sweep.py"))["make_questions"](400)
+def test_steer_writes_at_three_strengths_and_draws_the_lens(run, tmp_path):
+    output = run("steer.py", "-o", tmp_path / "lens.png")
 
-    assert len(questions) == 400
-    assert all(eval(text.rstrip("= ")) == answer for text, answer in questions.items())
+    replies = re.findall(r"^(?:sad|plain|happy) +(.+)", output, re.MULTILINE)
+    assert len(replies) == 3
+    assert len(set(replies)) > 1
+    assert (tmp_path / "lens.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_label_frame_shows_the_labels_and_their_accuracy(run):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from kvgrove.grammar.constraint import Grammars
 from kvgrove.runtime.loop import Loop
 from kvgrove.runtime.runner import Runner, Stored, TierCounts, TierLink
 from kvgrove.runtime.work import Pinning, Work
+from kvgrove.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 W = TypeVar("W", bound=Work)
@@ -46,6 +48,8 @@ class Instance:
         self.today = today  # The date that `load` was given for chat templates.
         # These outlive `model`, so that a closed engine holds no weights.
         self.tokenizer, self.vocab_size = model.tokenizer, model.vocab_size
+        if variant.adapter is not None and variant.adapter.chat_template is not None:
+            self.tokenizer = _with_template(model.tokenizer, variant.adapter.chat_template)
         self.differences = variant.differences(model.layer_count)
         self.eos_ids, self.exact, self.kernels = model.eos_ids, model.exact, model.kernels
         self.grammars = grammars or Grammars(model.tokenizer, model.vocab_size, model.eos_ids)
@@ -226,6 +230,17 @@ class Instance:
 
         while busy := self.call(drop):
             busy[-1].done.wait()
+
+
+def _with_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
+    """A tokenizer with this chat template. The given one, which others share, stays as it is."""
+    if template == tokenizer.chat_templates.get("default"):
+        return tokenizer
+    own = copy.copy(tokenizer)
+    own.controls = copy.copy(tokenizer.controls)
+    own.controls.texts = dict(own.controls.texts)
+    own.replace_chat_template(template)
+    return own
 
 
 class Pin:
