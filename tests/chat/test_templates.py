@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 from hypothesis import given, settings
@@ -15,7 +16,7 @@ from tests.support.tokenizer_kinds import BOS, END, KINDS, USER, tokenizer_of
 RICH = """{{ bos_token }}
 {% if tools %}{{ tools | tojson(indent=1) }}{% endif %}
 {% for message in messages %}
-    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if message.role == 'aside' %}{% continue %}{% endif %}
     {% if message.role == 'robot' %}{{ raise_exception('No robots') }}{% endif %}
     {% generation %}{{ '<|' + message.role + '|>' + message.content | trim }}{% endgeneration %}
     {% if message.tool_calls %}{{ message.tool_calls | tojson(ensure_ascii=true) }}{% endif %}
@@ -49,14 +50,14 @@ def controls_of(tokenizer, tokens):
     return [text for text in found if text not in (None, "<unk>")]
 
 
-@pytest.mark.parametrize("template", ["smollm", "rich"])
+ENDINGS = [{}, {"add_generation_prompt": True, "opener": "Go:"}, {"continue_final_message": True}]
+
+
 @pytest.mark.parametrize(
-    "keywords",
+    ("template", "keywords"),
     [
-        {},
-        {"add_generation_prompt": True, "opener": "Go:"},
-        {"continue_final_message": True},
-        {"tools": [{"name": "é<&>", "about": "<|end|>"}]},
+        *itertools.product(["smollm", "rich"], ENDINGS),
+        ("rich", {"tools": [{"name": "é<&>", "about": "<|end|>"}]}),
     ],
 )
 def test_the_text_is_what_transformers_renders(smollm_tokenizer, template, keywords):
@@ -134,6 +135,8 @@ def test_content_parts_are_the_plain_string(smollm_tokenizer):
         (user(5), "not int"),
         (user([{"type": "image_url", "image_url": {}}]), "Only text"),
         (user("\udc80"), "surrogate"),
+        ([*user("a"), {"role": "aside", "content": "b"}], r"leaves out the content of messages\[1"),
+        ([{"role": "assistant", "tool_calls": [{"function": "f"}]}], r"tool_calls of messages\[0"),
         ([{"role": "robot", "content": "a"}], "refuses these messages: No robots"),
     ],
 )
@@ -148,7 +151,7 @@ def test_what_cannot_be_continued_is_refused():
     with pytest.raises(InvalidRequest, match="only one"):
         render(tokenizer, TALK, add_generation_prompt=True, continue_final_message=True)
     with pytest.raises(InvalidRequest, match="leaves out the last message"):
-        render(tokenizer, TALK[:1], continue_final_message=True)
+        render(tokenizer, [{"role": "aside", "content": "a"}], continue_final_message=True)
 
 
 def test_a_model_without_a_template_says_so(gpt2_tokenizer):

@@ -7,7 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from kvgrove.calls import generate
+from kvgrove.text.tokenizer import Tokenizer
 from tests.support.tiny import VOCAB_SIZE, write_tiny
+from tests.support.tiny_tokenizer import tokenizer_json
 
 SPECIAL = (
     *("<|python_tag|>", "<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"),
@@ -97,6 +99,7 @@ TEMPLATES = {
     ),
     "no tools": _template(tools=False),
 }
+DATED = "{{ strftime_now('%Y, %d %B') }}\n" + TEMPLATES["no tools"]
 
 _ARGUMENTS = json.dumps(OSLO)
 # What a model of each style writes to call weather(**OSLO), after thinking "Hm." where it thinks.
@@ -155,6 +158,18 @@ DECLARED = {
     ),
     "lines": _declared(open_pattern=r"CALL (?P<name>\w+)\n", close="END", content="kv-lines"),
 }
+
+
+def tokenizer_with(template, more_tags=()):
+    """A tiny tokenizer with `template`, and with the special tags that it uses as tokens."""
+    tags = [tag for tag in SPECIAL if tag in template or tag in more_tags]
+    definition = tokenizer_json(VOCAB_SIZE, add_bos=False)
+    definition["added_tokens"] += [
+        definition["added_tokens"][0] | {"id": VOCAB_SIZE + n, "content": tag}
+        for n, tag in enumerate(tags)
+    ]
+    names = {"bos_token": "<s>", "eos_token": "</s>"}
+    return Tokenizer(json.dumps(definition).encode(), names, {"default": template})
 
 
 def write_chat_model(folder, template, **config):

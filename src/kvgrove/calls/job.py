@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvgrove import system
 from kvgrove.calls.context import Context, Prompt
+from kvgrove.calls.notices import warn_once
 from kvgrove.calls.reply import Reply
-from kvgrove.chat.replies.parts import Part, as_part
+from kvgrove.chat.replies.parts import Part
 from kvgrove.chat.replies.reader import new_reader
 from kvgrove.checks import real_number
 from kvgrove.errors import CacheFull
@@ -79,6 +80,8 @@ class Job:
             )
         if self._reply is None:
             self._reply = self._build_reply()
+            if self._work.error is None and (warning := self._work.warning):
+                warn_once(self._prompt._instance, warning)
         if (error := self._work.error) is not None:
             if isinstance(error, CacheFull) and self._work.reply:
                 error.reply = self._reply
@@ -270,14 +273,14 @@ class _EventReader:
     def read(self, event: Event) -> Event:
         if self._reader is None:
             return event._replace(parts=[Part("content", event.text)] if event.text else [])
-        return event._replace(parts=list(map(as_part, self._reader.push(event.text))))
+        return event._replace(parts=self._reader.push(event.text))
 
     def finish(self) -> list[Event]:
         """An event for the parts that only the reply's end makes certain, if there are any."""
         if self._chat is None or self._reader is None:
             return []
         cut, ending = self._work.finish_reason != "stop", self._chat.ending(self._work.stopped_by)
-        parts = list(map(as_part, self._reader.finish(cut=cut, ending=ending)))
+        parts = self._reader.finish(cut=cut, ending=ending)
         return [Event("", [], [], [], parts)] if parts else []
 
 

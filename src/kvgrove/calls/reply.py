@@ -10,9 +10,8 @@ from typing import Any, Literal
 
 from kvgrove.calls.context import Context
 from kvgrove.chat.conversation import Conversation
-from kvgrove.chat.replies.parts import as_message
+from kvgrove.chat.replies.parts import Part, as_message
 from kvgrove.chat.replies.reader import read_reply
-from kvgrove.chat.replies.turn import Text
 from kvgrove.errors import Error
 
 
@@ -40,6 +39,7 @@ class Reply:
     def __post_init__(self, make_context: Callable[[], Context]) -> None:
         self._context = _LazyContext(make_context)
         self._chat: Conversation | None = None  # The chat that it answers.
+        self._message: dict[str, Any] | None = None
         self._schema: Any = None  # A pydantic class, or `dict` for any other schema.
 
     @property
@@ -47,17 +47,16 @@ class Reply:
         """The prompt and the reply, ready to extend."""
         return self._context.get()
 
-    @cached_property
+    @property  # Before Python 3.12, a cached_property would hold one lock for all replies.
     def message(self) -> dict[str, Any]:
         """The reply as the assistant's next message: its content, its thinking and its calls.
 
         Keys that would be empty are left out. After a prompt that `chat` did not make, all is
         content.
         """
-        if self._chat is None:
-            return as_message([Text("content", self.text)])
-        cut, ending = self.finish_reason != "stop", self._chat.ending(self.stopped_by)
-        return as_message(read_reply(self._chat.turn, self.text, cut=cut, ending=ending))
+        if self._message is None:
+            self._message = as_message(self._parts())
+        return self._message
 
     @cached_property
     def parsed(self) -> Any:
@@ -74,10 +73,15 @@ class Reply:
             return None
         return value if self._schema is dict else self._schema.model_validate_json(content)
 
+    def _parts(self) -> list[Part]:
+        if self._chat is None:
+            return [Part("content", self.text)]
+        cut, ending = self.finish_reason != "stop", self._chat.ending(self.stopped_by)
+        return read_reply(self._chat.turn, self.text, cut=cut, ending=ending)
+
     def __getstate__(self) -> dict[str, Any]:
         """A pickle keeps the message, since reading one needs the model's tokenizer."""
-        state = self.__dict__ | ({} if self._chat is None else {"message": self.message})
-        return state | {"_chat": None}
+        return self.__dict__ | {"_message": self.message, "_chat": None}
 
 
 def thinking_tokens(reply: Reply) -> int:

@@ -1,17 +1,20 @@
 """A chat that has been rendered, and what follows from it for its reply and for the cache."""
 
+import json
 from collections.abc import Mapping, Sequence
+from datetime import date
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any, Literal
 
 from kvgrove.cache.tree import shared_length
-from kvgrove.chat.functions import describe_tools
-from kvgrove.chat.render import Message, checked_messages, choose_template, render_chat
-from kvgrove.chat.replies.detect import Template, template_of
+from kvgrove.chat.messages import Message, calls_of
+from kvgrove.chat.overflow import kept_messages
+from kvgrove.chat.render import Renderer
 from kvgrove.chat.replies.formats import BARE, THINK, CallFormat, Thinking
-from kvgrove.chat.replies.tools import ToolChoice, read_tools
+from kvgrove.chat.replies.tools import ToolChoice
 from kvgrove.chat.replies.turn import Turn
+from kvgrove.chat.time_limit import check_time, time_limit
 from kvgrove.errors import Error, InvalidRequest
 from kvgrove.text.tokenizer import Tokenizer
 
@@ -19,25 +22,33 @@ _NEAR = 4  # In tokens: a tag or a word that is cut in two is tokenized otherwis
 
 
 class Conversation:
-    """Messages and their prompt. `choice` is given for a client of the server."""
+    """Messages and their prompt.
+
+    `choice` is given for a client of the server. With `drop_to`, the oldest turns are dropped
+    until the prompt has at most so many tokens, if that is possible.
+    """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        messages: Sequence[Message],
+        messages: Sequence[Mapping[str, Any]],
         keywords: Mapping[str, Any],
         *,
         opens: bool,
         continues: bool,
         choice: ToolChoice | None = None,
+        today: date | None = None,
+        drop_to: int | None = None,
     ) -> None:
-        self._tokenizer, self._continues, self._choice = tokenizer, continues, choice
-        self._keywords = dict(keywords)
-        if "tools" in keywords:
-            self._keywords["tools"] = describe_tools(keywords["tools"])
-        self._messages = checked_messages(messages)
-        self.tools = read_tools(self._keywords.get("tools"), choice)
-        self.text = self._render(self._messages, opens=opens, continues=continues)
+        self._tokenizer, self._keywords, self._choice = tokenizer, dict(keywords), choice
+        self._opens, self._continues = opens, continues
+        with time_limit():
+            self._renderer = renderer = Renderer(tokenizer, messages, keywords, choice, today)
+            self._template, self.tools = renderer.template, renderer.tools
+            self._kept = range(len(messages)) if drop_to is None else self._drop(drop_to)
+            self.text = renderer.render(self._kept, opens=opens, continues=continues)
+            renderer.prove(self._kept, opens=opens)
+        self.dropped_messages = len(messages) - len(self._kept)
 
     @cached_property
     def turn(self) -> Turn:
@@ -53,6 +64,10 @@ class Conversation:
             thinking = thinking_tags(declared, thinking)
         if choice is not None and self.tools and not forms:
             forms, declared = self._without_format(choice), None if choice.required else declared
+        elif (
+            self.tools and declared is None and not (template.lists_tools or template.writes_calls)
+        ):
+            forms = (BARE,)  # The system message has asked for that.
         # A library call's `text` holds all that is written, so it thinks under a schema only if
         # the caller asks for that.
         is_asked = any(self._keywords.get(key) for key in ("enable_thinking", "reasoning_effort"))
@@ -71,6 +86,12 @@ class Conversation:
             response_template=declared,
         )
 
+    @cached_property
+    def preamble(self) -> str:
+        """The start of `text`, up to what the first message after the system's says."""
+        pairs = zip(self._renderer.empty_chat(1), self.text, strict=False)
+        return self.text[: sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))]
+
     def ending(self, stopped_by: str | int | None) -> str:
         """The text of the token that ended a reply. Empty if something else did."""
         return self._tokenizer.show([stopped_by]) if isinstance(stopped_by, int) else ""
@@ -86,16 +107,22 @@ class Conversation:
     def why_rewritten(
         self, tokens: Sequence[int], matched: int, runs: Sequence[Sequence[int]]
     ) -> str | None:
-        """How the history differs from the last turn, if that ends a match of `matched` tokens.
+        """What the template or the client has changed, if that ends a match of `matched` tokens.
 
         `runs` follow the match in the cache.
         """
-        messages = self._messages[: len(self._messages) - self._continues]
+        if self._is_in_date(tokens, matched):
+            return (
+                "The chat template writes the date here, and the cached prompt has another. "
+                "Give a fixed date, with load(today=...) or --today."
+            )
+        indices = self._kept[: len(self._kept) - self._continues]
+        messages = [self._renderer.messages[index] for index in indices]
         replies = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"]
         if not replies or not replies[-1]:
             return None
         try:
-            before = self._render(messages[: replies[-1]], opens=True, continues=False)
+            before = self._renderer.render(indices[: replies[-1]], opens=True)
         except Error:
             return None
         earlier = tuple(self._tokenizer.encode(before, add_special_tokens=False))
@@ -113,20 +140,37 @@ class Conversation:
             return "The history drops the cached reply's thinking: send reasoning_content back."
         return None
 
-    @property
-    def _template(self) -> Template:
-        has_tools = bool(self._keywords.get("tools"))
-        return template_of(self._tokenizer, choose_template(self._tokenizer, has_tools=has_tools))
+    def _is_in_date(self, tokens: Sequence[int], position: int) -> bool:
+        """Whether the token at `position` is a part of a date that the template wrote."""
+        show = self._tokenizer.show
+        for written in filter(None, list(self._renderer.dates)):
+            size = len(written)
+            before = show(tokens[max(position - size, 0) : position])
+            after = show(tokens[position : position + size + 1])
+            if written in before[max(len(before) - size + 1, 0) :] + after[: size + 1]:
+                return True
+        return False
 
-    def _render(self, messages: Sequence[Message], *, opens: bool, continues: bool) -> str:
-        return render_chat(
-            self._tokenizer,
-            messages,
-            add_generation_prompt=opens,
-            continue_final_message=continues,
-            keywords=self._keywords,
-            choice=self._choice,
-        )
+    def _drop(self, limit: int) -> Sequence[int]:
+        """The indices of the messages that stay, in a prompt of at most `limit` tokens."""
+        renderer, tokenizer = self._renderer, self._tokenizer
+
+        def count(text: str) -> int:
+            check_time()
+            return (
+                limit + 1 if tokenizer.exceeds(text, limit) else len(tokenizer.encode(text, False))
+            )
+
+        def fits(kept: list[int]) -> bool:
+            return (
+                count(renderer.render(kept, opens=self._opens, continues=self._continues)) <= limit
+            )
+
+        fixed, with_turn = (count(renderer.empty_chat(turns)) for turns in (1, 2))
+        frame = max((with_turn - fixed) // 2, 1)
+        with_thinking = self._template.keeps_earlier_thinking
+        sizes = [frame + count(_text_of(each, with_thinking)) for each in renderer.messages]
+        return kept_messages(renderer.messages, sizes, limit - fixed, fits)
 
     def _without_format(self, choice: ToolChoice) -> tuple[CallFormat, ...]:
         """The formats for a model whose calls we do not know. A forced call needs none."""
@@ -142,7 +186,7 @@ class Conversation:
 
     def _stage(self, thinking: Thinking) -> Literal["start", "thinking", "answer", "content"]:
         opening, closing = thinking.opening.strip(), thinking.closing.strip()
-        begun = self._messages[-1]["content"] if self._continues else ""
+        begun = self._renderer.messages[-1]["content"] if self._continues else ""
         ending = self.text[-len(thinking.opening + thinking.closing) - 8 :].rstrip()
         if ending.endswith(opening) or begun.rfind(opening) > begun.rfind(closing):
             return "thinking"
@@ -160,3 +204,11 @@ def _thought_of(message: Message, tags: Thinking) -> str:
     start, closed, _ = message["content"].partition(tags.closing.strip())
     inside = start.rpartition(tags.opening.strip())[2] if closed else ""
     return str(message.get("reasoning_content") or inside).strip()
+
+
+def _text_of(message: Message, with_thinking: bool) -> str:
+    """Roughly what a template writes of a message, without its frame."""
+    calls = [call["function"] for call in calls_of(message)]
+    thought = str(message.get("reasoning_content", "")) * with_thinking
+    written = json.dumps(calls, ensure_ascii=False, skipkeys=True, default=str) if calls else ""
+    return thought + message["content"] + written

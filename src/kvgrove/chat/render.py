@@ -1,208 +1,197 @@
-"""Messages to the text of a prompt, by the model's own template, with their content plain."""
+"""From messages to the text of a prompt, by the model's own template.
 
-from __future__ import annotations
+This is the one step that fits a chat to its template. It then proves that the template writes all
+of the chat, so that text which the model would never read is an error.
+"""
 
-import json
-import re
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, datetime
 from typing import Any
 
+from kvgrove.chat.disguise import Disguise
 from kvgrove.chat.functions import describe_tools
-from kvgrove.chat.replies.detect import template_of
-from kvgrove.chat.replies.history import as_the_model_wrote, with_parsed_calls
-from kvgrove.chat.replies.tools import ToolChoice, read_tools
+from kvgrove.chat.history import Remarks, as_the_model_wrote
+from kvgrove.chat.markers import Markers
+from kvgrove.chat.messages import (
+    Message,
+    calls_of,
+    checked_messages,
+    parsed_arguments,
+    with_results_in_order,
+)
+from kvgrove.chat.overflow import system_count
+from kvgrove.chat.replies.tools import ToolChoice, function_of, read_tools
+from kvgrove.chat.roles import with_replies_joined, with_roles_that_fit
+from kvgrove.chat.template import template_of
+from kvgrove.chat.time_limit import time_limit
+from kvgrove.chat.tool_list import tools_that_fit, with_tools_listed
 from kvgrove.errors import InvalidRequest
 from kvgrove.text.marked import Marked
-from kvgrove.text.tokenizer import Tokenizer, check_text
+from kvgrove.text.tokenizer import Tokenizer
 
-Message = Mapping[str, Any]
 
-_EXAMPLE = '[{"role": "user", "content": "Hello"}]'
-_MEDIA = {"image": "an image", "audio": "audio", "video": "a video", "file": "a file"}
-_FIRST_PRIVATE_USE = 0xF0000
-_PRIVATE_USE = re.compile("[\U000f0000-\U0010ffff]")
+class Renderer:
+    """A checked chat, of which any choice of messages can be rendered.
+
+    Its text is to be tokenized without `add_special_tokens`, since the template writes them.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        messages: Sequence[Mapping[str, Any]],
+        keywords: Mapping[str, Any],
+        choice: ToolChoice | None = None,
+        today: date | None = None,
+    ) -> None:
+        listed, documents = describe_tools(keywords.get("tools")) or None, keywords.get("documents")
+        self.template = template = template_of(tokenizer, has_tools=bool(listed))
+        if documents and "documents" not in template.source:
+            raise InvalidRequest(
+                "The model's chat template has no documents. Put their text into a message."
+            )
+        self._now = today or datetime.now()
+        self.dates: set[str] = set()  # As the template has written them.
+        self._declares_calls = tokenizer.response_template is not None
+        with _bounded():
+            self.tools = read_tools(listed, choice)
+            self.messages = checked_messages(messages)
+            self._parse_arguments()
+            data = [self.messages, tools_that_fit(listed, template), documents]
+            self._disguise = Disguise(tokenizer, [data, keywords, template.source])
+            self._hidden, self._listed, documents = self._disguise.hide(data)
+        self._end_mark = self._disguise.unused_character()
+        self._variables = {
+            **tokenizer.names,
+            "strftime_now": self._write_date,
+            **keywords,
+            "documents": documents,
+        }
+
+    def render(self, kept: Sequence[int], *, opens: bool, continues: bool = False) -> Marked:
+        """The text of the messages with these indices. It `opens` a reply, or `continues` one."""
+        if opens and continues:
+            raise InvalidRequest(
+                "add_generation_prompt opens a new message and continue_final_message continues "
+                "the last one. Set only one of them."
+            )
+        ending = f"{self._end_mark} " * continues  # The space shows whether the template trims.
+        text = self._run([self._hidden[index] for index in kept], self._listed, opens, ending)
+        return self._disguise.reveal(_cut_at(text, self._end_mark) if continues else text)
+
+    def prove(self, kept: Sequence[int], *, opens: bool) -> None:
+        """Render the chat with a marker on each piece, and refuse it if one does not arrive.
+
+        Thinking has none: many templates drop earlier thinking, and their models expect that.
+        """
+        if "messages" not in self.template.source:
+            return  # It is meant to write its keywords alone.
+        markers: Markers[str] = Markers()
+        messages = [_marked(self._hidden[at], f"messages[{at}]", markers) for at in kept]
+        tools = self._listed
+        if isinstance(tools, list):
+            key = "description" if self.template.describes_tools else "name"
+            tools = [_marked_tool(tool, key, markers) for tool in tools]
+        if missing := markers.missing(self._run(messages, tools, opens)):
+            raise InvalidRequest(
+                f"The model's chat template leaves out {missing[0]}, so the model would never "
+                "read it. Leave it out, or put it into another message."
+            )
+
+    def empty_chat(self, turns: int) -> str:
+        """The text of the system message and the tools, with some turns that have next to none."""
+        system = self._hidden[: system_count(self.messages)]
+        turn = [{"role": "assistant", "content": "\x01"}, {"role": "user", "content": "\x01"}]
+        return self._disguise.reveal(self._run(system + (turn * turns)[1:], self._listed, True))
+
+    def _run(self, messages: list[Message], tools: Any, opens: bool, ending: str = "") -> str:
+        from kvgrove.chat.sandbox import run_template  # Importing jinja2 takes a tenth of a second.
+
+        template = self.template
+        with _bounded():
+            messages = with_replies_joined(with_results_in_order(messages), template)
+            messages = as_the_model_wrote(messages, template)
+            if isinstance(tools, list) and not template.lists_tools:
+                bare = not template.writes_calls and not self._declares_calls
+                messages = with_tools_listed(messages, tools, bare=bare)
+            messages = with_roles_that_fit(messages, template) or messages
+            remarks = Remarks(messages, template)
+            messages[-1]["content"] += ending
+            chat = {"messages": messages, "tools": tools, "add_generation_prompt": opens}
+            return remarks.put_back(run_template(template.source, self._variables | chat))
+
+    def _parse_arguments(self) -> None:
+        """Leave nothing of how a client happened to write the calls out again."""
+        for message in self.messages:
+            for call in calls_of(message):
+                if self.template.writes_calls and not self.template.forms:
+                    return  # We do not know what this template expects.
+                function = call["function"]
+                tool, arguments = self.tools.get(function["name"]), function["arguments"]
+                arguments = parsed_arguments(arguments)
+                function["arguments"] = (
+                    tool.in_order(arguments) if tool and tool.strict else arguments
+                )
+
+    def _write_date(self, layout: str) -> str:
+        self.dates.add(text := self._now.strftime(layout))
+        return text
 
 
 def render_chat(
     tokenizer: Tokenizer,
-    messages: Sequence[Message],
+    messages: Sequence[Mapping[str, Any]],
     *,
     add_generation_prompt: bool,
     continue_final_message: bool,
     keywords: Mapping[str, Any],
-    choice: ToolChoice | None = None,
+    today: date | None = None,
 ) -> Marked:
-    """The prompt's text, to be tokenized without `add_special_tokens`: the template writes them."""
-    from kvgrove.chat.sandbox import run_template  # Importing jinja2 takes a tenth of a second.
+    """The text of a whole chat, for callers that do not read its reply."""
+    renderer = Renderer(tokenizer, messages, keywords, today=today)
+    everything = range(len(messages))
+    text = renderer.render(
+        everything, opens=add_generation_prompt, continues=continue_final_message
+    )
+    renderer.prove(everything, opens=add_generation_prompt)
+    return text
 
-    source = choose_template(tokenizer, has_tools=bool(keywords.get("tools")))
-    if add_generation_prompt and continue_final_message:
-        raise InvalidRequest(
-            "add_generation_prompt opens a new message and continue_final_message continues "
-            "the last one. Set only one of them."
-        )
-    template = template_of(tokenizer, source)
-    data = {"tools": describe_tools(keywords.get("tools")), "documents": keywords.get("documents")}
+
+@contextlib.contextmanager
+def _bounded() -> Iterator[None]:
+    """A block that refuses a chat which takes too long or is nested too deeply."""
     try:
-        tools = read_tools(data["tools"], choice)
-        data["messages"] = with_parsed_calls(checked_messages(messages), template, tools)
-        disguise = _Disguise(tokenizer, repr(keywords) + source + "".join(_strings_in(data)))
-        data = disguise.hide(data)
-        data["messages"] = as_the_model_wrote(data["messages"], template)
+        with time_limit():
+            yield
     except RecursionError:
         raise InvalidRequest(
             "The messages or tools are nested too deeply, or contain themselves."
         ) from None
-    end_mark = disguise.unused_character()
-    if continue_final_message:
-        final = data["messages"][-1]
-        if not isinstance(final.get("content"), str):
-            raise InvalidRequest("continue_final_message needs a last message with content.")
-        final["content"] += end_mark + " "  # The space shows whether the template trims.
-
-    text = run_template(
-        source,
-        {**tokenizer.names, **keywords, **data, "add_generation_prompt": add_generation_prompt},
-    )
-    return disguise.reveal(_cut_at(text, end_mark) if continue_final_message else text)
 
 
-class _Disguise:
-    """Carries plain text through a template, which may trim, cut and join it.
-
-    One character of whatever could be or become a control token travels as a private-use
-    character, and is marked plain when it is put back. A token with a plain character in it
-    is never parsed.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, all_text: str) -> None:
-        self._controls = tokenizer.controls
-        taken = set() if all_text.isascii() else set(_PRIVATE_USE.findall(all_text))
-        candidates = map(chr, range(_FIRST_PRIVATE_USE, 0x110000))
-        self._unused = (letter for letter in candidates if letter not in taken)
-        self._stand_ins: dict[str, str] = {}
-
-    def unused_character(self) -> str:
-        for letter in self._unused:
-            return letter
-        raise InvalidRequest("The messages hold every private-use character. Remove some.")
-
-    def hide(self, value: Any, *, is_name: bool = False) -> Any:
-        """A copy of `value` with every string in it disguised.
-
-        Templates look names up, and build control tokens from roles, so a name's edges stay.
-        """
-        if isinstance(value, Mapping):
-            return {
-                self.hide(key, is_name=True): self.hide(item, is_name=key in ("role", "type"))
-                for key, item in value.items()
-            }
-        if isinstance(value, list | tuple):
-            return [self.hide(item) for item in value]
-        return self._hide_text(value, edges=not is_name) if isinstance(value, str) else value
-
-    def reveal(self, text: str) -> Marked:
-        if not self._stand_ins:
-            return Marked(text)
-        for stand_in in self._stand_ins.values():  # `tojson` and `string` may have escaped it.
-            for escaped in (json.dumps(stand_in), ascii(stand_in)):
-                text = text.replace(escaped[1:-1], stand_in)
-        stand_ins = re.compile(f"[{''.join(self._stand_ins.values())}]")
-        spans = tuple(hit.span() for hit in stand_ins.finditer(text))
-        for letter, stand_in in self._stand_ins.items():
-            text = text.replace(stand_in, letter)
-        return Marked(text, spans)
-
-    def _hide_text(self, text: str, *, edges: bool) -> str:
-        check_text(text)
-        positions = set(self._controls.starts_in(text))
-        if edges and self._controls.may_begin_at_end(text.rstrip()):
-            positions.add(len(text.rstrip()) - 1)
-        if edges and self._controls.may_end_at_start(text.lstrip()):
-            positions.add(len(text) - len(text.lstrip()))
-        if not positions:
-            return str.__str__(text)  # An ordinary str, also of a marked one or an enum.
-        text, pieces, start = str.__str__(text), [], 0
-        for position in sorted(positions):
-            if text[position] not in self._stand_ins:
-                self._stand_ins[text[position]] = self.unused_character()
-            pieces += [text[start:position], self._stand_ins[text[position]]]
-            start = position + 1
-        return "".join([*pieces, text[start:]])
+def _marked(message: Message, where: str, markers: Markers[str]) -> Message:
+    """A copy of a message, with markers behind its content and in its calls."""
+    marked = dict(message)
+    if message["content"].strip():
+        marked["content"] += markers.new(f"the content of {where}")
+    if calls := calls_of(message):
+        marked["tool_calls"] = [_marked_call(call, f"a call of {where}", markers) for call in calls]
+    return marked
 
 
-def choose_template(tokenizer: Tokenizer, *, has_tools: bool) -> str:
-    """The source of the template that a chat with or without tools is rendered by."""
-    templates = tokenizer.chat_templates
-    source = (has_tools and templates.get("tool_use")) or templates.get("default")
-    if not source:
-        raise InvalidRequest(
-            "This model has no chat template. Give the prompt as text, or use a chat model."
-        )
-    return source
+def _marked_call(call: dict[str, Any], where: str, markers: Markers[str]) -> dict[str, Any]:
+    name, arguments = call["function"]["name"] + markers.new(where), call["function"]["arguments"]
+    if isinstance(arguments, Mapping) and arguments:
+        arguments = {next(iter(arguments)): markers.new(f"the arguments of {where}")}
+    return call | {"function": call["function"] | {"name": name, "arguments": arguments}}
 
 
-def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Copies of the messages, each with its content as one string and without empty fields."""
-    if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
-        raise InvalidRequest(f"messages must be a list of one or more messages, as in {_EXAMPLE}.")
-    checked = []
-    for index, message in enumerate(messages):
-        where = f"messages[{index}]"
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InvalidRequest(f"{where} must be a dict with a role, as in {_EXAMPLE}.")
-        # Templates ask whether a key is there, and `model_dump()` gives every key.
-        given = {key: value for key, value in message.items() if value is not None}
-        if not given.get("tool_calls"):
-            given.pop("tool_calls", None)
-        for key in ("images", "image", "audio", "videos", "video"):
-            if key in given and not (isinstance(given[key], list) and not given[key]):
-                raise _not_text(where, key)
-        may_be_empty = given["role"] == "assistant" or "tool_calls" in given
-        if "content" not in given and not may_be_empty:
-            raise InvalidRequest(f'{where} has no content. Give it one, if only "".')
-        checked.append(given | {"content": content_text(given.get("content"), where)})
-    return checked
-
-
-def content_text(content: object, where: str) -> str:
-    """A message's content as one string. `where` names the message in an error."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list | tuple):
-        kind = type(content).__name__
-        raise InvalidRequest(f"The content of {where} must be text or a list of parts, not {kind}.")
-    for index, part in enumerate(content):
-        if medium := medium_of(part):
-            raise _not_text(f"Part {index} of {where}", medium)
-        is_text = isinstance(part, Mapping) and part.get("type", "text") == "text"
-        if not is_text or not isinstance(part.get("text"), str):
-            raise InvalidRequest(
-                f'Part {index} of {where} is not of the form {{"type": "text", "text": "..."}}. '
-                "Only text is supported."
-            )
-    return "".join(part["text"] for part in content)
-
-
-def medium_of(part: object) -> str | None:
-    """What a part of a message's content is, such as "an image", if it is not text."""
-    if not isinstance(part, Mapping):
-        return None
-    words = " ".join([str(part.get("type")), *(str(k) for k, v in part.items() if v is not None)])
-    return next((medium for word, medium in _MEDIA.items() if word in words), None)
-
-
-def _not_text(where: str, word: str) -> InvalidRequest:
-    medium = next(medium for key, medium in _MEDIA.items() if key in word)
-    return InvalidRequest(f"{where} holds {medium}. Only text is supported: leave it out.")
-
-
-def _strings_in(value: Any) -> list[str]:
-    if isinstance(value, Mapping):
-        value = [*value, *value.values()]
-    if isinstance(value, list | tuple):
-        return [text for item in value for text in _strings_in(item)]
-    return [value] if isinstance(value, str) else []
+def _marked_tool(tool: Any, key: str, markers: Markers[str]) -> Any:
+    if (function := function_of(tool)) is None:
+        return tool
+    marked = {**function, key: markers.new(f"the tool {function['name']}")}
+    return marked if function is tool else {**tool, "function": marked}
 
 
 def _cut_at(text: str, end_mark: str) -> str:

@@ -1,8 +1,7 @@
 """Runs a chat template, which is a stranger's code, with the helpers that templates expect."""
 
 import json
-from collections.abc import Callable, Mapping
-from datetime import datetime
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -10,16 +9,21 @@ from jinja2 import Template, TemplateSyntaxError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvgrove.chat.replies.calls import LaidOut
+from kvgrove.chat.time_limit import check_time, time_limit
 from kvgrove.errors import InvalidRequest, ModelError
+
+_LARGEST_PRODUCT = 1_000_000  # In items of a repeated text or list, or in bits of a number.
 
 
 def run_template(source: str, variables: Mapping[str, Any]) -> str:
     """Render a template. What goes wrong is blamed on the model or on the messages."""
     try:
-        return _compile(source).render(variables)
+        with time_limit():
+            return _compile(source).render(variables)
     except (TemplateSyntaxError, SecurityError) as error:
         raise ModelError(
             f"The model's chat template is damaged or unsafe: {error}. Correct it in the "
@@ -45,14 +49,48 @@ class _GenerationTag(Extension):
         return nodes.Scope(body, lineno=line)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, in which calls check the time and no one operation can take long."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        check_time()
+        return super().call(context, function, *args, **keywords)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "**" or isinstance(left, Sized) or isinstance(right, Sized):
+            text, count = (right, left) if isinstance(right, Sized) else (left, right)
+            size = _size(text) * count
+        else:
+            size = _size(left) + _size(right)
+        if size > _LARGEST_PRODUCT:
+            raise OverflowError(f"the result of a {operator} is too large")
+        return super().call_binop(context, operator, left, right)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, Sized):
+        return len(value)
+    return value.bit_length() if isinstance(value, int) else 1
+
+
+def _timed(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        check_time()
+        yield item
+
+
 @lru_cache(maxsize=8)
 def _compile(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
-    environment.filters["tojson"] = _to_json
-    helpers: dict[str, Callable[[str], Any]] = {"raise_exception": _refuse, "strftime_now": _now}
-    return environment.from_string(source, helpers)
+    environment.filters.update(tojson=_to_json, timed=_timed)
+    tree = environment.parse(source)
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = nodes.Filter(loop.iter, "timed", [], [], None, None, lineno=loop.lineno)
+    return environment.from_string(tree.set_environment(environment), {"raise_exception": _refuse})
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
@@ -64,7 +102,3 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
 
 def _refuse(message: str) -> NoReturn:
     raise InvalidRequest(f"The model's chat template refuses these messages: {message}")
-
-
-def _now(layout: str) -> str:
-    return datetime.now().strftime(layout)

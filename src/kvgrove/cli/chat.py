@@ -4,38 +4,50 @@ import contextlib
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from kvgrove import Engine
+from kvgrove import Context, Engine
 from kvgrove.cli.conversation import (
     TRANSCRIPT_STOPS,
     Messages,
-    as_context,
+    Prompter,
+    SavedChat,
     read_session,
+    restore_session,
     write_session,
 )
 from kvgrove.cli.options import EngineFlags, JsonFlag, engine_flags
-from kvgrove.cli.replies import has_chat_template, print_reply, sampling_flags
+from kvgrove.cli.replies import (
+    has_chat_template,
+    overflow_advice,
+    print_reply,
+    refuse_without_template,
+    sampling_flags,
+    template_flags,
+)
 from kvgrove.cli.status import note, report
-from kvgrove.errors import Error, InvalidRequest
+from kvgrove.errors import ContextOverflow, Error, InvalidRequest
 
 _HELP = """\
 /undo        take back the last message and its reply
 /regenerate  draw another reply to the last message
 /exit        leave, as Ctrl-D does (on Windows, Ctrl-Z and Enter)
 End a line with \\ to go on in the next. Ctrl-C stops a reply."""
-_TOO_LONG = "Send a shorter message, take turns back with /undo, or begin a new chat."
 _REDRAW_TEMPERATURE = 0.8
 
 
 @engine_flags(disk_by_default=True)
 @sampling_flags
+@template_flags
 def chat(
     flags: EngineFlags,
     sampling: dict[str, Any],
+    template: dict[str, Any],
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="System message.")] = None,
     session: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep the chat here, and go on from it.")
@@ -44,11 +56,17 @@ def chat(
 ) -> None:
     """Talk to the model. Type /help for undo and regenerate."""
     earlier = read_session(session, system) if session else None
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    messages, today = earlier or (opening, date.today())
+    # A chat keeps its date, since a new one in the prompt would miss the cache.
+    flags = replace(flags, keywords={"today": today, **flags.keywords})
     with flags.load() as engine:
+        if not has_chat_template(engine):
+            refuse_without_template(template, None, "this model has none")
         if session and earlier:
-            engine.restore(session)
-        opening = [] if system is None else [{"role": "system", "content": system}]
-        conversation = _Chat(engine, earlier or opening, sampling, session, as_json)
+            restore_session(session, engine)
+        start = SavedChat(messages, flags.keywords["today"])
+        conversation = _Chat(engine, start, sampling, template, session, as_json)
         if sys.stdin.isatty():
             conversation.greet()
         for line in _lines():
@@ -63,17 +81,22 @@ def chat(
 
 
 class _Chat:
+    """A running chat: it answers each line, and keeps the session file up to date."""
+
     def __init__(
         self,
         engine: Engine,
-        messages: Messages,
+        start: SavedChat,
         sampling: dict[str, Any],
+        template: dict[str, Any],
         session: Path | None,
         as_json: bool,
     ) -> None:
-        self._engine, self._messages, self._session = engine, messages, session
+        self._engine, self._session = engine, session
+        self._messages, self._today = start
+        self._prompter = Prompter(engine, template, sampling.get("max_tokens"))
         self._sampling, self._as_json = dict(sampling), as_json
-        self._redraws = 0
+        self._redraws = self._dropped = 0
         if not has_chat_template(engine):
             self._sampling["stop"] = [*sampling.get("stop", ()), *TRANSCRIPT_STOPS]
 
@@ -113,10 +136,12 @@ class _Chat:
         return sampling
 
     def _reply(self, messages: Messages, sampling: dict[str, Any]) -> None:
-        prompt = as_context(self._engine, messages, open_reply=True)
-        reply = print_reply(
-            self._engine, prompt, sampling, as_json=self._as_json, if_too_long=_TOO_LONG
-        )
+        with overflow_advice("Send a shorter message."):
+            prompt, dropped = self._prompter.prompt(messages, open_reply=True)
+            if dropped > self._dropped:
+                note(f"The context is full: dropped the oldest {dropped:,} messages.")
+            self._dropped = dropped
+            reply = print_reply(self._engine, prompt, sampling, as_json=self._as_json)
         interrupted = reply.finish_reason == "cancelled"
         if reply.text or not interrupted:
             self._keep([*messages, {"role": "assistant", "content": ""} | reply.message])
@@ -125,8 +150,18 @@ class _Chat:
 
     def _keep(self, messages: Messages) -> None:
         self._messages = messages
-        if self._session:
-            write_session(self._session, self._engine, messages)
+        if self._session and not messages:
+            self._session.unlink(missing_ok=True)
+        elif self._session:
+            write_session(self._session, self._saved_context(), SavedChat(messages, self._today))
+
+    def _saved_context(self) -> Context:
+        """The start of the next prompt. A turn that fills the context will be no part of that."""
+        with contextlib.suppress(ContextOverflow):
+            if self._messages[-1]["role"] == "assistant":  # Some templates need a user's message.
+                context, _ = self._prompter.prompt(self._messages, open_reply=False)
+                return context[: self._engine.context_size]
+        return self._engine.context([], prefill=False)
 
 
 def _lines() -> Iterator[str]:

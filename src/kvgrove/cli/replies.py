@@ -1,8 +1,10 @@
 """What `generate` and `chat` share: the sampling flags, and printing a reply as it grows."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, get_args
 
@@ -14,7 +16,7 @@ from kvgrove.chat.replies.parts import Part
 from kvgrove.checks import choice
 from kvgrove.cli.options import escaped_flag, flag, flag_group, json_flag
 from kvgrove.cli.status import Pace, note, prefill_progress, reused
-from kvgrove.errors import ContextOverflow
+from kvgrove.errors import ContextOverflow, InvalidRequest
 
 _FIELDS = (
     "text",
@@ -38,7 +40,8 @@ def _keywords(given: dict[str, Any]) -> dict[str, Any]:
 sampling_flags = flag_group(
     "sampling",
     [
-        flag("max_tokens", int, "N", "Longest reply; 0 only prefills.", default=256),
+        flag("max_tokens", int, "N", "Longest reply; 0 only prefills."),
+        flag("max_thinking_tokens", int, "N", "Close the thinking after so many tokens."),
         flag("temperature", float, "T", "Default: 0, which takes the likeliest token."),
         flag("top_k", int, "K", "Draw from the K likeliest tokens."),
         flag("top_p", float, "P", "Draw from the likeliest tokens that add up to P."),
@@ -75,24 +78,35 @@ def has_chat_template(engine: Engine) -> bool:
     return "default" in frontend.tokenizer_of(engine).chat_templates
 
 
+def refuse_without_template(template: Mapping[str, Any], system: str | None, cause: str) -> None:
+    """Refuse the flags that only a chat template can follow. `cause` says why there is none."""
+    if system is not None:
+        raise InvalidRequest(
+            f"--system needs a chat template, and {cause}. Put the text at the start of the prompt."
+        )
+    if template:
+        raise InvalidRequest(
+            f"--reasoning-effort and --template-kwargs need a chat template, and {cause}."
+        )
+
+
 def print_reply(
     engine: Engine,
     prompt: str | Context,
     sampling: Mapping[str, Any],
     *,
     as_json: bool,
-    if_too_long: str = "Shorten it.",
 ) -> Reply:
     """Generate a reply: its content onto stdout, and its thinking onto stderr.
 
     Ctrl-C ends it, and it is returned as "cancelled".
     """
-    try:
+    with overflow_advice("Shorten it."):
         job = engine.stream(prompt, **sampling)
-    except ContextOverflow as error:  # Its own remedy is a keyword of Python's.
-        raise ContextOverflow(f"{str(error).partition(' Shorten it')[0]} {if_too_long}") from None
     timer, printer = _Timer(), _Printer()
-    with job:
+    with job, warnings.catch_warnings():
+        # The job's own warnings name keywords of Python's. The notes below name flags.
+        warnings.simplefilter("ignore", UserWarning)
         try:
             events = frontend.events(job)
             with prefill_progress(lambda: frontend.progress(job)):
@@ -111,11 +125,20 @@ def print_reply(
         print_json({field: getattr(reply, field) for field in _FIELDS} | apart)
     if reply.finish_reason == "cancelled":
         note("Interrupted.")
-    elif reply.finish_reason == "length" and sampling["max_tokens"]:
-        full = len(reply.tokens) < sampling["max_tokens"]
+    elif reply.finish_reason == "length" and sampling.get("max_tokens") != 0:
+        full = reply.prompt_tokens + len(reply.tokens) >= engine.context_size
         note("Cut short: the context is full." if full else "Cut short at --max-tokens.")
     note(f"{reused(reply.cached_tokens, reply.prompt_tokens)}; {timer.summary(len(reply.tokens))}")
     return reply
+
+
+@contextlib.contextmanager
+def overflow_advice(advice: str) -> Iterator[None]:
+    """A block whose `ContextOverflow` ends with `advice`, in place of a keyword of Python's."""
+    try:
+        yield
+    except ContextOverflow as error:
+        raise ContextOverflow(f"{str(error).partition(' Shorten it')[0]} {advice}") from None
 
 
 def print_json(fields: Mapping[str, Any]) -> None:

@@ -15,7 +15,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from kvgrove.chat.render import medium_of
+from kvgrove.chat.messages import medium_of
 from kvgrove.server.settings import MAX_SAMPLES, MAX_STOPS
 from kvgrove.server.stored import ResponseStore
 from kvgrove.server.unknown import check_unknown_fields

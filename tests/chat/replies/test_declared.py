@@ -35,10 +35,9 @@ def test_its_own_tags_are_read_and_a_strict_call_is_held_in_them(chat_engine, mo
 )
 def test_a_damaged_one_is_named(chat_engine, template):
     engine = chat_engine("no tools", response_template=template)
-    reply = engine.generate(engine.chat(ASK), max_tokens=1)
 
     with pytest.raises(kvgrove.ModelError, match="response_template"):
-        _ = reply.message
+        _ = engine.generate(engine.chat(ASK), max_tokens=1).message
 
 
 def read(name, text, prompt):

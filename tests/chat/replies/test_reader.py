@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvgrove.chat.replies.calls import Call, write_calls
+from kvgrove.chat.replies.calls import ToolCall, write_calls
 from kvgrove.chat.replies.formats import BARE, FAMILIES, THINK, THINKING, UNWRITTEN
 from kvgrove.chat.replies.parts import as_message
 from kvgrove.chat.replies.reader import new_reader
@@ -193,7 +193,7 @@ def test_a_reply_that_loops_is_read_in_linear_work(turn, piece):
 
 @pytest.mark.parametrize("turn", TURNS + OWN, ids=name_of)
 def test_no_call_that_is_cut_short_is_a_call_and_none_of_it_is_lost(turn):
-    text = write_calls([Call("f", {"text": "a", "n": 12}, "abcdefghi")], turn.forms[0])
+    text = write_calls([ToolCall("f", {"text": "a", "n": 12}, "abcdefghi")], turn.forms[0])
 
     for end in range(1, len(text)):
         assert read(turn, text[:end], cut=True) == {"role": "assistant", "content": text[:end]}
@@ -223,7 +223,7 @@ def cut_up(data, text):
 def test_written_calls_are_read_back_however_the_stream_is_cut(turn, arguments, data):
     form, thinking = data.draw(st.sampled_from(turn.forms)), turn.thinking
     is_single = form.between is None and form.separator is None
-    calls = [Call("f", each, "abcdefghi") for each in arguments[: 1 if is_single else 2]]
+    calls = [ToolCall("f", each, "abcdefghi") for each in arguments[: 1 if is_single else 2]]
     text = f"{thinking.opening}Hm 天.{thinking.closing}{write_calls(calls, form)}"
 
     whole = read(turn, text)
@@ -235,7 +235,7 @@ def test_written_calls_are_read_back_however_the_stream_is_cut(turn, arguments, 
 @settings(max_examples=150)
 @given(st.sampled_from([*TURNS, *OWN, OPEN]), st.booleans(), st.data())
 def test_any_text_reads_the_same_however_it_is_cut(turn, cut, data):
-    calls = [write_calls([Call("f.g-2", {"text": "é"})], form) for form in turn.forms]
+    calls = [write_calls([ToolCall("f.g-2", {"text": "é"})], form) for form in turn.forms]
     thinking = [turn.thinking.opening, turn.thinking.closing, *turn.thinking.framing]
     pieces = [*HARD[:3], *" \n;{a", *thinking, *calls, *(call[:-9] for call in calls)]
     text = "".join(data.draw(st.lists(st.sampled_from(pieces), max_size=6)))
@@ -249,7 +249,7 @@ def test_content_and_thinking_are_handed_on_as_they_come():
     for turn in (TAGGED, OWN[0]):
         reader = new_reader(turn)
         pieces = ["<think>", "a b", "</think>c", " <", "d", CALL]
-        assert [[part[1] for part in reader.push(piece)] for piece in pieces] == [
+        assert [[part.text or part.kind for part in reader.push(piece)] for piece in pieces] == [
             *([], ["a b"], ["c"], [], [" <d"]),
-            [{"n": 1}],
+            ["tool_call"],
         ]

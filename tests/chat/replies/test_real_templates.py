@@ -12,10 +12,8 @@ from kvgrove.chat.replies.parts import as_message
 from kvgrove.chat.replies.reader import read_reply
 from kvgrove.chat.replies.tools import ToolChoice
 from kvgrove.grammar.constraint import Grammars
-from kvgrove.text.tokenizer import Tokenizer
-from tests.support.chats import SPECIAL
+from tests.support.chats import SPECIAL, tokenizer_with
 from tests.support.tiny import VOCAB_SIZE
-from tests.support.tiny_tokenizer import tokenizer_json
 
 pytestmark = pytest.mark.slow
 
@@ -62,14 +60,7 @@ ASK = [{"role": "user", "content": "Go."}]
 def tokenizer_for(name):
     folder = Path(os.environ["LLAMA_CPP_SOURCE"], "models", "templates")
     source = (folder / f"{name}.jinja").read_text(encoding="utf-8")
-    tags = [tag for tag in SPECIAL if tag in source or ("LFM" in name and "call_" in tag)]
-    definition = tokenizer_json(VOCAB_SIZE, add_bos=False)
-    definition["added_tokens"] += [
-        definition["added_tokens"][0] | {"id": VOCAB_SIZE + n, "content": tag}
-        for n, tag in enumerate(tags)
-    ]
-    names = {"bos_token": "<s>", "eos_token": "</s>"}
-    return Tokenizer(json.dumps(definition).encode(), names, {"default": source})
+    return tokenizer_with(source, [tag for tag in SPECIAL if "LFM" in name and "call_" in tag])
 
 
 def chat(tokenizer, messages, opens=True):

@@ -26,24 +26,17 @@ _USUAL_LAYOUT: dict[str, Any] = {"ensure_ascii": False}
 _OWN_ID = re.compile(r"call_[0-9a-f]{24}([xyz]?)(?:_([1-9]))?")
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     """A call to a tool."""
 
     name: str
     arguments: dict[str, Any]
     id: str = ""
 
-    @property
-    def kind(self) -> str:
-        return "tool_call"
-
     def as_dict(self) -> dict[str, Any]:
         """The call as transformers has it in a message."""
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": self.id, "type": "function", "function": function}
-
-
-ToolCall = Call
 
 
 class LaidOut(dict[str, Any]):
@@ -57,7 +50,7 @@ class LaidOut(dict[str, Any]):
 
 def read_block(
     cursor: Cursor, form: CallFormat, tools: Mapping[str, Tool]
-) -> Reading[tuple[list[Call], bool]]:
+) -> Reading[tuple[list[ToolCall], bool]]:
     """Read the calls after `form.tag`, and say whether their block was closed.
 
     It is left open only at the end of the text. Raises `Malformed`.
@@ -84,7 +77,7 @@ def read_block(
     return calls, False
 
 
-def call_of(value: Any, tools: Mapping[str, Tool]) -> Call:
+def call_of(value: Any, tools: Mapping[str, Tool]) -> ToolCall:
     """The call that a JSON object stands for. Raises `Malformed`."""
     if isinstance(value, dict) and isinstance(value.get("function"), dict):
         value = {"id": value.get("id"), **value["function"]}
@@ -96,17 +89,17 @@ def call_of(value: Any, tools: Mapping[str, Tool]) -> Call:
     is_known = isinstance(name, str) and name in tools
     if not is_known or len(given) > 1 or not isinstance(arguments, dict):
         raise Malformed
-    return Call(str(name), arguments, given_id if isinstance(given_id, str) else "")
+    return ToolCall(str(name), arguments, given_id if isinstance(given_id, str) else "")
 
 
-def write_calls(calls: Sequence[Call], form: CallFormat) -> str:
+def write_calls(calls: Sequence[ToolCall], form: CallFormat) -> str:
     written = [_write_call(call, form) for call in calls]
     if form.separator is not None:
         written = [form.separator.join(written)]
     return (form.between or "").join(form.opening + block + form.closing for block in written)
 
 
-def spelling_of(call: Call, source: str, forms: Sequence[CallFormat]) -> str:
+def spelling_of(call: ToolCall, source: str, forms: Sequence[CallFormat]) -> str:
     """The end of the id of a call that was read from `source`. Empty for the usual spelling."""
     layouts = {"": _USUAL_LAYOUT, **_LAYOUTS}.items()
     letter = next((key for key, how in layouts if json.dumps(call.arguments, **how) in source), "")
@@ -131,12 +124,12 @@ def _at_next_object(cursor: Cursor) -> Reading[bool]:
     return (yield from cursor.at_words("{"))
 
 
-def _read_call(cursor: Cursor, form: CallFormat, tools: Mapping[str, Tool]) -> Reading[Call]:
+def _read_call(cursor: Cursor, form: CallFormat, tools: Mapping[str, Tool]) -> Reading[ToolCall]:
     if form.is_object:
         if not (yield from cursor.at_words("{")):
             raise Malformed
         return call_of((yield from read_value(cursor)), tools)
-    call, pieces = Call("", {}), iter(form.pieces)
+    call, pieces = ToolCall("", {}), iter(form.pieces)
     for piece in pieces:
         if piece == "$name":
             yield from cursor.space()
@@ -157,7 +150,7 @@ def _read_call(cursor: Cursor, form: CallFormat, tools: Mapping[str, Tool]) -> R
     return call
 
 
-def _write_call(call: Call, form: CallFormat) -> str:
+def _write_call(call: ToolCall, form: CallFormat) -> str:
     if form.notation is JSON:
         arguments = json.dumps(call.arguments, **LaidOut({}, call.id).layout or _USUAL_LAYOUT)
     else:

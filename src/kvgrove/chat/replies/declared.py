@@ -9,12 +9,12 @@ from typing import Any
 
 import regex
 
-from kvgrove.chat.replies.calls import Call, call_of, read_block
+from kvgrove.chat.replies.calls import ToolCall, call_of, read_block
 from kvgrove.chat.replies.cursor import Cursor, Malformed, read_whole
 from kvgrove.chat.replies.formats import JSON, OBJECT, PYTHON_LIST, CallFormat, Notation, Thinking
-from kvgrove.chat.replies.parts import PartCollector
+from kvgrove.chat.replies.parts import Part, PartCollector
 from kvgrove.chat.replies.tools import Tool
-from kvgrove.chat.replies.turn import Part, Turn
+from kvgrove.chat.replies.turn import Turn
 from kvgrove.chat.replies.values import parse_value, typed
 from kvgrove.errors import ModelError
 
@@ -215,7 +215,7 @@ def _damaged(cause: Exception) -> ModelError:
     )
 
 
-def _calls(spec: Spec, body: str, captures: Spec, tools: Mapping[str, Tool]) -> list[Call]:
+def _calls(spec: Spec, body: str, captures: Spec, tools: Mapping[str, Tool]) -> list[ToolCall]:
     try:
         value = _parse(body, spec.get("content", "text"), spec.get("content_args", {}), tools)
         if (shape := spec.get("transform")) is not None:

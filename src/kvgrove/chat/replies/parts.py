@@ -1,13 +1,12 @@
 """Collecting the parts of a reply, without the white space that only sets them apart."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal
 
-from kvgrove.chat.replies.calls import Call
-from kvgrove.chat.replies.turn import Part as Piece
-from kvgrove.chat.replies.turn import Text, Turn
+from kvgrove.chat.replies.calls import ToolCall
+from kvgrove.chat.replies.turn import Turn
 
 
 @dataclass(frozen=True)
@@ -22,12 +21,6 @@ class Part:
     call: dict[str, Any] | None = None
 
 
-def as_part(piece: Piece) -> Part:
-    if isinstance(piece, Text):
-        return Part(piece.kind, piece.text)
-    return Part("tool_call", call=piece.as_dict())
-
-
 class PartCollector:
     """Takes a reply's thinking, content and calls in order, and hands on what is certain.
 
@@ -37,7 +30,7 @@ class PartCollector:
 
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
-        self._ready: list[Piece] = []
+        self._ready: list[Part] = []
         self._space = ""  # Held back, of the content.
         self._gap = ""  # What was held back when a call came.
         self._thought_space = ""
@@ -65,7 +58,7 @@ class PartCollector:
         self._thought_space = text[len(words) :]
         if words:
             self._has_thought = True
-            self._ready.append(Text("reasoning_content", words))
+            self._ready.append(Part("thinking", words))
 
     def add_content(self, text: str) -> None:
         if not text.strip():  # A model may loop on white space, so do not look at it all again.
@@ -77,43 +70,40 @@ class PartCollector:
         words = text.rstrip()
         self._space = text[len(words) :]
         gap = "" if words[0].isspace() or not self.has_content else self._gap
-        self._ready.append(Text("content", gap + words))
+        self._ready.append(Part("content", gap + words))
         self.has_content, self._gap = True, ""
 
-    def add_calls(self, calls: Iterable[Call], source: str) -> None:
+    def add_calls(self, calls: Iterable[ToolCall], source: str) -> None:
         """Take the calls that were read from the text `source`."""
         for call in calls:
             if self._turn.parallel or not self.calls:
-                self._ready.append(self._turn.with_id(call, self.calls, source))
+                call = self._turn.with_id(call, self.calls, source)
+                self._ready.append(Part("tool_call", call=call.as_dict()))
             self.calls += 1
         self._gap, self._space, self._trims_start = self._space or self._gap, "", True
 
     def end(self) -> None:
         if self._space and not self.calls:
-            self._ready.append(Text("content", self._space))
+            self._ready.append(Part("content", self._space))
         self._space = ""
 
-    def take(self) -> list[Piece]:
+    def take(self) -> list[Part]:
         """The parts that have become certain, with neighbouring texts of one kind joined."""
         ready, self._ready = self._ready, []
-        parts: list[Piece] = []
+        parts: list[Part] = []
         for kind, run in groupby(ready, lambda part: part.kind):
             if kind == "tool_call":
                 parts += run
             else:
-                texts = list(run)
-                parts.append(texts[0]._replace(text="".join(part.text for part in texts)))
+                parts.append(Part(kind, "".join(part.text for part in run)))
         return parts
 
 
-def as_message(parts: Iterable[Piece]) -> dict[str, Any]:
+def as_message(parts: Sequence[Part]) -> dict[str, Any]:
     """An assistant's message in transformers' shape, without the keys that would be empty."""
-    texts: dict[str, list[str]] = {"content": [], "reasoning_content": []}
-    calls = []
-    for part in parts:
-        if isinstance(part, Call):
-            calls.append(part.as_dict())
-        else:
-            texts[part.key].append(part.text)
-    message = {key: "".join(pieces) for key, pieces in texts.items()} | {"tool_calls": calls}
+    message = {
+        "content": "".join(part.text for part in parts if part.kind == "content"),
+        "reasoning_content": "".join(part.text for part in parts if part.kind == "thinking"),
+        "tool_calls": [part.call for part in parts if part.kind == "tool_call"],
+    }
     return {"role": "assistant"} | {key: value for key, value in message.items() if value}

@@ -3,11 +3,11 @@
 import re
 from typing import Protocol
 
-from kvgrove.chat.replies.calls import Call, read_block
+from kvgrove.chat.replies.calls import ToolCall, read_block
 from kvgrove.chat.replies.cursor import SPACE, Cursor, Malformed, Reading
 from kvgrove.chat.replies.formats import CallFormat
-from kvgrove.chat.replies.parts import PartCollector
-from kvgrove.chat.replies.turn import Part, Turn
+from kvgrove.chat.replies.parts import Part, PartCollector
+from kvgrove.chat.replies.turn import Turn
 
 _HEADER_WORDS = re.compile(r"[\w /]*")  # A channel and a format. A call's header has "to=".
 
@@ -141,7 +141,7 @@ class _FormatReader:
         cursor.position, self._broken_until = start, max(self._broken_until, cursor.position)
         return False
 
-    def _block(self, *, in_thinking: bool = False) -> Reading[tuple[list[Call], bool] | None]:
+    def _block(self, *, in_thinking: bool = False) -> Reading[tuple[list[ToolCall], bool] | None]:
         """Read the block of calls that begins here, if one does, and say whether it is closed."""
         cursor, start = self._cursor, self._cursor.position
         if start < self._broken_until:

@@ -38,6 +38,8 @@ class Tool(NamedTuple):
 
     def in_order(self, value: Any, schema: Any = None) -> Any:
         """Arguments with their keys in the schema's order, in which a grammar has them written."""
+        if not isinstance(value, list | Mapping):
+            return value
         schema = self._followed(self.parameters if schema is None else schema)
         if isinstance(value, list):
             return [self.in_order(item, schema.get("items", {})) for item in value]
@@ -94,9 +96,9 @@ def read_tools(listed: object, choice: ToolChoice | None) -> dict[str, Tool]:
     """The tools that may be called, by name. Each is given bare, or inside `function`."""
     tools = {}
     for entry in listed if isinstance(listed, list | tuple) else ():
-        function = entry.get("function", entry) if isinstance(entry, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
-            continue  # Only the template knows what to make of it.
+        if (function := function_of(entry)) is None:
+            continue
+        name = function["name"]
         if choice is None or name in choice.allowed:
             parameters = function.get("parameters")
             if not parameters or not isinstance(parameters, Mapping):
@@ -105,6 +107,13 @@ def read_tools(listed: object, choice: ToolChoice | None) -> dict[str, Tool]:
             grammar = choice.input_grammars.get(name) if choice else None
             tools[name] = Tool({"type": "object", **parameters}, strict or bool(grammar), grammar)
     return tools
+
+
+def function_of(tool: object) -> Mapping[str, Any] | None:
+    """The part of a tool that has its name. None if only the template knows what to make of it."""
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    has_name = isinstance(function, Mapping) and isinstance(function.get("name"), str)
+    return function if has_name else None
 
 
 def type_name(value: object) -> str:

@@ -2,27 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from blake3 import blake3
 
-from kvgrove.chat.replies.calls import Call, spelling_of
+from kvgrove.chat.replies.calls import ToolCall, spelling_of
 from kvgrove.chat.replies.formats import THINK, CallFormat, Thinking
 from kvgrove.chat.replies.tools import Tool
-
-
-class Text(NamedTuple):
-    """A piece of a reply's thinking or content, by its key in a message."""
-
-    key: Literal["reasoning_content", "content"]
-    text: str
-
-    @property
-    def kind(self) -> Literal["thinking", "content"]:
-        return "content" if self.key == "content" else "thinking"
-
-
-Part = Text | Call
 
 
 @dataclass(frozen=True)
@@ -47,7 +33,7 @@ class Turn:
         """Whether calls need a grammar even if the content has none."""
         return bool(self.forms) and (self.required or any(t.strict for t in self.tools.values()))
 
-    def with_id(self, call: Call, number: int, source: str) -> Call:
+    def with_id(self, call: ToolCall, number: int, source: str) -> ToolCall:
         """`call` with an id, unless the model wrote one. Equal tokens give equal ids."""
         if call.id:
             return call
