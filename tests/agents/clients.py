@@ -98,4 +98,29 @@ async def instructor():
     show("streamed typed", list(client.create_partial(response_model=Report, **request))[-1])
 
 
+async def anthropic():
+    import anthropic
+
+    client = anthropic.Anthropic(base_url=url.removesuffix("/v1"), api_key="none")
+    tool = anthropic.beta_tool(get_weather)
+    messages = [{"role": "user", "content": QUESTION}]
+    request = {"model": model, "max_tokens": 1000, "messages": messages}
+    for stream in (False, True):
+        runner = client.beta.messages.tool_runner(**request, tools=[tool], stream=stream)
+        show(f"runner, stream={stream}", runner.until_done().content[-1].text)
+
+    request["tools"] = [tool.to_dict()]
+    counted = client.messages.count_tokens(model=model, messages=messages, tools=request["tools"])
+    with client.messages.stream(**request) as stream:
+        first = stream.get_final_message()
+    assert first.usage.input_tokens + first.usage.cache_read_input_tokens == counted.input_tokens
+    call = first.content[-1]
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": get_weather(**call.input)}
+    messages += [
+        {"role": "assistant", "content": first.content},
+        {"role": "user", "content": [result]},
+    ]
+    show("by hand", client.messages.create(**request).content[-1].text)
+
+
 asyncio.run(globals()[library]())

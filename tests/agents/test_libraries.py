@@ -1,33 +1,25 @@
 """Agent libraries finish a tool loop against the server, with their default settings.
 
 They pin their own versions of our test dependencies, so they live in another environment:
-install `requirements.txt` there, and name its Python in `AGENTS_PYTHON`.
+install `requirements.txt` there, and name its Python in `AGENTS_PYTHON`. For the AI SDK, install
+`package.json` in a scratch folder, and name that folder in `AGENTS_JS`.
 """
 
 import json
 import os
 import re
-import subprocess
+import shutil
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
-from kvgrove.server import jobs
+from tests.agents import qwen
 from tests.support import chats
 from tests.support.server import MODEL, serving
 
 pytestmark = pytest.mark.slow
 
-QUIET = {
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "LANGCHAIN_TRACING_V2": "false",
-    "LANGSMITH_TRACING": "false",
-    "LOGFIRE_SEND_TO_LOGFIRE": "false",
-    "OTEL_SDK_DISABLED": "true",
-    "DO_NOT_TRACK": "1",
-    "NO_PROXY": "127.0.0.1",
-}
 REPORT = {"city": "Oslo", "celsius": -7}
 
 
@@ -45,35 +37,26 @@ def reply_to(prompt):
     return f"<think>\nHm.\n</think>\n\n{answer}"
 
 
-def run(library, server):
-    command = [os.environ["AGENTS_PYTHON"], Path(__file__).with_name("clients.py")]
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    done = subprocess.run(
-        [*command, library, f"{server.url}/v1", MODEL],
-        env=environment | QUIET,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
-    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"way"')]
+def results_of(library, run_client, server):
+    if library == "ai_sdk":
+        (run_client.project / "node_modules").symlink_to(
+            Path(os.environ["AGENTS_JS"], "node_modules")
+        )
+        command = ["node", shutil.copy(Path(__file__).with_name("ai_sdk.mjs"), run_client.project)]
+    else:
+        command = [os.environ["AGENTS_PYTHON"], Path(__file__).with_name("clients.py"), library]
+    lines = run_client(*command, f"{server.url}/v1", MODEL).splitlines()
+    return [json.loads(line) for line in lines if line.startswith('{"way"')]
 
 
 @pytest.mark.parametrize(
     ("library", "ways"),
     [("agents_sdk", 6), ("pydantic_ai", 6), ("langchain", 4), ("instructor", 2)],
 )
-def test_a_tool_loop_finishes(chat_engine, monkeypatch, library, ways):
+def test_a_tool_loop_finishes(chat_engine, monkeypatch, run_client, turns, library, ways):
     chats.script(monkeypatch, reply_to)
-    turns, start = [], jobs.start_samples
-
-    def watched(engine, prompt, **keywords):
-        [job] = start(engine, prompt, **keywords)
-        turns.append((prompt.text, job))
-        return [job]
-
-    monkeypatch.setattr(jobs, "start_samples", watched)
     with serving(chat_engine("tagged")) as server:
-        results = run(library, server)
+        results = results_of(library, run_client, server)
 
     assert len(results) == ways
     for result in results:
@@ -87,3 +70,21 @@ def test_a_tool_loop_finishes(chat_engine, monkeypatch, library, ways):
         # A library that does not send the thinking back loses the reply, but not the prompt.
         kept = len(before.tokens) - 1 if "Hm." in prompt else 0
         assert second.result().cached_tokens >= before.prompt_tokens + kept
+
+
+@pytest.mark.parametrize(("library", "ways"), [("anthropic", 3), ("ai_sdk", 6)])
+def test_a_loop_on_a_hybrid_reuses_its_first_turn(serve_hybrid, run_client, turns, library, ways):
+    def reply_to(prompt):
+        return (
+            qwen.says("Snow.") if "Snow, -7" in prompt else qwen.calls("get_weather", city="Oslo")
+        )
+
+    with serve_hybrid(reply_to) as server:
+        results = results_of(library, run_client, server)
+
+    assert [(result["asked"], result["answer"]) for result in results] == [
+        (["Oslo"], "Snow.")
+    ] * ways
+    shares = [qwen.reused_shares(turns[at : at + 2])[0] for at in range(0, len(turns), 2)]
+    print(dict(zip([result["way"] for result in results], shares, strict=True)))
+    assert min(shares) >= 0.95
