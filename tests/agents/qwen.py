@@ -8,10 +8,9 @@ def says(text):
 
 
 def calls(name, **arguments):
-    given = "".join(
-        f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items()
-    )
-    return f"I must look.\n</think>\n\n<tool_call>\n<function={name}>\n{given}</function>\n</tool_call>"
+    given = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in arguments.items())
+    call = f"<tool_call>\n<function={name}>\n{given}</function>\n</tool_call>"
+    return f"I must look.\n</think>\n\n{call}"
 
 
 def reused_shares(turns):

@@ -68,18 +68,19 @@ def test_a_loop_finishes_and_reuses_its_turns(agent, serve_hybrid, run_client, t
 
     def converse(server, task):
         turns.clear()
-        assert ANSWER in agent(run_client, server.url, task)
+        assert ANSWER in agent(run_client, server.url, task * 20)
         loop = [turn for turn in turns if "<tools>" in turn[0]]  # Without requests for a title.
         assert all(note in loop[-1][0] for note in NOTES.values())
         assert len(loop) == 3
-        assert min(shares := reused_shares(loop)) >= 0.95
+        shares = reused_shares(loop)
+        assert min(shares) >= 0.95
         prompt, first = loop[0][0], loop[0][1].result()
         opening = len(server.engine.tokenize(prompt.partition("<|im_end|>")[0], False))
         print(f"{first.cached_tokens} of {first.prompt_tokens}, {opening} opening; then {shares}")
         return first.cached_tokens / opening
 
     with serve_hybrid(reply_to) as server:
-        converse(server, "When is the tide?")
-        assert converse(server, "Which port is it?") >= 0.95
+        converse(server, "When is the tide? ")
+        assert converse(server, "Which port is it? ") >= 0.95
     with serve_hybrid(reply_to) as restarted:
-        assert converse(restarted, "Read my notes.") >= 0.95
+        assert converse(restarted, "Read my notes. ") >= 0.95

@@ -75,9 +75,10 @@ def test_a_tool_loop_finishes(chat_engine, monkeypatch, run_client, turns, libra
 @pytest.mark.parametrize(("library", "ways"), [("anthropic", 3), ("ai_sdk", 6)])
 def test_a_loop_on_a_hybrid_reuses_its_first_turn(serve_hybrid, run_client, turns, library, ways):
     def reply_to(prompt):
-        return (
-            qwen.says("Snow.") if "Snow, -7" in prompt else qwen.calls("get_weather", city="Oslo")
-        )
+        if "Snow, -7" in prompt:
+            return qwen.says("Snow.")
+        # The number keeps one way's loop from hitting another's.
+        return f"{len(turns)}. " + qwen.calls("get_weather", city="Oslo")
 
     with serve_hybrid(reply_to) as server:
         results = results_of(library, run_client, server)

@@ -107,7 +107,7 @@ class Service(BaseService):
         # A thread for each place in the queue, so that long calls never hold up short ones.
         self.threads = ThreadPoolExecutor(2 * self.limits.queue, thread_name_prefix="kvgrove-call")
         self.misses = MissLog(self.tokenizer)
-        self.sampling = {"temperature": 1.0, "top_p": 1.0}
+        self.sampling = {"temperature": 1.0, "top_p": 1.0} | frontend.model_sampling(engine)
         self._tenant_turns: dict[str | None, threading.Lock] = defaultdict(threading.Lock)
         self._all_turns = threading.Semaphore(2)
         self.share_pins(engine.stats().memory_limit)

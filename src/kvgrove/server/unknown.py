@@ -36,7 +36,7 @@ _SETTINGS = """
     previous_response_id prompt prompt_logprobs reasoning reasoning_effort regex repeat_penalty
     repetition_penalty response_format samplers seed skip_special_tokens stop stop_sequences
     stop_token_ids stop_tokens structural_tag structured_outputs suffix system temp tfs_z think
-    thinking thinking_budget thinking_token_budget thread tool_choice tools top_a top_k
+    thinking thinking_budget thinking_token_budget tool_choice tools top_a top_k
     top_logprobs truncate_prompt_tokens typical_p use_beam_search web_search_options
 """.split()  # noqa: SIM905
 _SETTING_PREFIXES = ("guided_", "mirostat", "dry_", "xtc_", "dynatemp_")

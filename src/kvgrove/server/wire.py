@@ -58,7 +58,8 @@ class Refusal(Exception):
         kind, message = _ANTHROPIC_TYPES.get(self.status, self.error["type"]), str(self)
         if self.error["code"] == "context_length_exceeded":
             message = f"prompt is too long. {message}"  # Anthropic's words, which clients look for.
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        details = {"details": {"error_code": self.error["code"]}} if self.error["code"] else {}
+        return {"type": "error", "error": {"type": kind, "message": message} | details}
 
 
 def unsupported(param: str, reason: str) -> Refusal:

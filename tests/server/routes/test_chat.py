@@ -8,6 +8,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.server import MODEL, STORY, refusal, user
+from tests.support.tiny import write_tiny
 
 GREEDY = {"model": MODEL, "temperature": 0, "max_tokens": 12}
 
@@ -160,3 +161,23 @@ def test_a_real_model_holds_a_conversation_and_reuses_it(new_server, smollm):
     assert "Paris" in first.choices[0].message.content
     assert "Rome" in second.choices[0].message.content
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
+
+
+def test_the_models_own_sampling_fills_in_what_a_request_leaves_out(
+    either_server, new_engine, tmp_path
+):
+    folder = write_tiny(tmp_path)
+    settings = json.loads((folder / "generation_config.json").read_text())
+    own = {"do_sample": True, "temperature": 1.7, "top_k": 3}
+    (folder / "generation_config.json").write_text(json.dumps(settings | own))
+    server, engine = either_server(lambda: new_engine(folder)), new_engine(folder)
+    common = {"seed": 1, "max_tokens": 20}
+
+    for given, meant in [
+        ({}, {"temperature": 1.7, "top_k": 3}),
+        ({"temperature": 0.5}, {"temperature": 0.5, "top_k": 3}),
+        ({"top_k": -1}, {"temperature": 1.7}),
+    ]:
+        answer = server.post("/v1/chat/completions", messages=user("a"), **common, **given)
+        expected = engine.generate(engine.chat(user("a")), **common, **meant)
+        assert answer["choices"][0]["message"]["content"] == expected.text

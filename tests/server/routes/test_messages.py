@@ -40,7 +40,7 @@ def streamed(server, **body):
 def error_of(response, status):
     assert response.status_code == status, response.text
     assert response.json().keys() == {"type", "error"}
-    assert response.json()["error"].keys() == {"type", "message"}
+    assert response.json()["error"].keys() - {"details"} == {"type", "message"}
     return response.json()["error"]
 
 
@@ -182,7 +182,19 @@ def test_errors_have_anthropics_shape(either_server, new_engine):
     )
     for block, words in ((image, "an image"), (result, "an image"), ({"type": "chart"}, "chart")):
         assert words in error_of(send(messages=user([block])), 400)["message"]
+    lost = error_of(send(thread={"type": "continue", "previous_message_id": "a"}), 404)
+    assert lost["details"] == {"error_code": "thread_not_found"}
+    assert send(thread={"type": "create"}).is_success
     assert "bash" in error_of(send(tools=[{"type": "bash_20250124"}]), 400)["message"]
     assert (
         server.post(f"{PATH}/count_tokens", "k", messages=user("A" * 9000))["input_tokens"] > 9000
     )
+
+
+def test_thinking_ends_at_its_budget(tool_server, model_says):
+    model_says(f"<think>\n{'A' * 200}\n</think>\n\nYes.")
+    thinking = {"type": "enabled", "budget_tokens": 10}
+
+    answer = tool_server.post(PATH, messages=user("a"), thinking=thinking, max_tokens=30)
+
+    assert 5 < len(answer["content"][0]["thinking"]) <= 10

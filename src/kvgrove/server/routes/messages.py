@@ -34,7 +34,7 @@ from kvgrove.server.jobs import Jobs
 from kvgrove.server.service import Call, CurrentCall
 from kvgrove.server.settings import MAX_STOPS
 from kvgrove.server.stored import ResponseStore
-from kvgrove.server.wire import Json, event, event_stream, json_response, unsupported
+from kvgrove.server.wire import Json, Refusal, event, event_stream, json_response, unsupported
 
 router = APIRouter()
 
@@ -76,6 +76,13 @@ class OutputConfig(RequestObject):
     format: OutputFormat | None = None
 
 
+class ThreadOptions(RequestObject):
+    """Asks the server to keep the conversation. We keep none, so the client sends all again."""
+
+    type: Literal["create", "continue"] = "create"
+    previous_message_id: str | None = None
+
+
 class MessagesRequest(GenerationRequest):
     messages: Annotated[Items[BlockMessage], Field(min_length=1)]
     system: str | Items[TextBlock] = ""
@@ -83,6 +90,7 @@ class MessagesRequest(GenerationRequest):
     tool_choice: MessagesToolChoice = MessagesToolChoice()
     thinking: ThinkingOptions = ThinkingOptions()
     output_config: OutputConfig = OutputConfig()
+    thread: ThreadOptions = ThreadOptions()
     chat_template_kwargs: Json = {}
     max_tokens: TokenCount | None = None
     stop_sequences: Annotated[Items[str], Field(max_length=MAX_STOPS)] = []
@@ -93,6 +101,9 @@ class MessagesRequest(GenerationRequest):
             call.service.check_model(self.model)
 
     def chat(self) -> ChatPrompt:
+        if self.thread.type == "continue":
+            message = "This server keeps no threads. Send the whole conversation."
+            raise Refusal(404, message, param="thread", code="thread_not_found")
         given = [BlockMessage.model_construct(role="system", content=self.system), *self.messages]
         messages = [each for message in given for each in message.for_template()]
         for tool in self.tools:
