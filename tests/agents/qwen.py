@@ -14,7 +14,7 @@ def calls(name, **arguments):
 
 
 def reused_shares(turns):
-    """For each turn after the first, the share of the turn before (prompt and reply) that it hit."""
+    """For each later turn, the share of the turn before (prompt and reply) that it hit."""
     replies = [job.result() for _, job in turns]
     return [
         after.cached_tokens / (before.prompt_tokens + len(before.tokens))
