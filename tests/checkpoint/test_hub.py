@@ -102,6 +102,19 @@ def test_a_refused_model_costs_no_download_of_weights(hub, source):
     assert not any(file.endswith(".safetensors") for file in hub.downloads)
 
 
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_a_repository_without_a_tokenizer_needs_one_before_the_download(
+    hub, source, new_engine, tiny_folder, backend
+):
+    (source / "tokenizer.json").rename(source / "tekken.json")
+    hub.publish(NAME, source)
+
+    with pytest.raises(ModelError, match=r"tokenizer\.json is missing.*tekken"):
+        new_engine(NAME, backend=backend)
+    assert not any(file.endswith(".safetensors") for file in hub.downloads)
+    assert new_engine(NAME, backend=backend, tokenizer=tiny_folder).tokenize("a")
+
+
 @pytest.mark.parametrize(
     ("absent", "cause"),
     [("config.json", "unsupported"), ("model.safetensors.index.json", "weights .* are missing")],

@@ -101,7 +101,7 @@ def test_a_file_that_is_cut_or_missing_is_named(new_engine, tmp_path, file):
         ("llama", {"model_type": "mamba"}, "mamba"),
         ("llama", {"model_type": ["llama"]}, "model"),
         ("llama", {"hidden_act": "relu6"}, "relu6"),
-        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quanti"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "quanti"),
         ("llama", {"rope_scaling": {"rope_type": "spiral", "factor": 2}}, "spiral"),
         ("llama", {"rope_scaling": {"rope_type": "longrope", "factor": 2}}, "long_factor"),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "factor"),

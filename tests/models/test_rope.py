@@ -51,20 +51,20 @@ def test_a_full_context_matches_transformers(load, tiny_model, kind, length):
 @pytest.mark.parametrize("kind", SCALINGS)
 def test_a_prompt_that_grows_past_the_switch_equals_a_cold_run(load, tiny_model, kind, assert_same):
     folder = tiny_model(positions=SWITCH, rope_scaling=SCALINGS[kind])
-    engine = load(folder)
+    engine = load(folder, context_size=len(PROMPT))
     engine.logits(PROMPT[:20])
 
     with work(engine) as counts:
         warm = engine.logits(PROMPT)
 
     assert counts.cached == 20
-    assert_same(warm, load(folder).logits(PROMPT))
+    assert_same(warm, load(folder, context_size=len(PROMPT)).logits(PROMPT))
 
 
 @pytest.mark.parametrize("kind", SCALINGS)
 def test_a_keyword_and_a_variant_equal_the_config(load, tiny_model, kind, assert_same):
     scaling, plain = SCALINGS[kind], tiny_model(positions=SWITCH)
-    configured = load(tiny_model(positions=SWITCH, rope_scaling=scaling))
+    configured = load(tiny_model(positions=SWITCH, rope_scaling=scaling), context_size=len(PROMPT))
     base = load(plain)
     base.logits(PROMPT[:SWITCH])
 
@@ -84,7 +84,21 @@ def test_another_regime_is_another_fingerprint(load, tiny_model, kind):
 def test_phi3_as_published_with_long_rope(load, family_folder):
     scaling = {"type": "longrope", "short_factor": [1.0] * 6, "long_factor": [1.0, 2, 3, 5, 8, 13]}
     folder = family_folder("phi3", rope_scaling=scaling, max_position_embeddings=256, **ORIGINAL)
-    assert_close(load(folder).logits(PROMPT, last=256), logits_of(float32_model(folder), PROMPT))
+    model, short = float32_model(folder), PROMPT[:20]
+
+    assert_close(load(folder).logits(short, last=20), logits_of(model, short))
+    assert_close(load(folder, context_size=256).logits(PROMPT, last=256), logits_of(model, PROMPT))
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_a_configs_own_scaling_is_unstretched_by_default(load, tiny_model, kind):
+    folder = tiny_model(positions=SWITCH, rope_scaling=SCALINGS[kind])
+    engine, short = load(folder), PROMPT[:20]
+
+    assert_close(engine.logits(short, last=20), logits_of(float32_model(folder), short))
+    assert engine.context_size == SWITCH
+    with pytest.raises(kvgrove.ContextOverflow, match="larger context_size"):
+        engine.logits(PROMPT)
 
 
 @pytest.mark.parametrize(

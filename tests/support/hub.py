@@ -6,12 +6,12 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import constants
 
 _ROUTE = re.compile(
-    r"/(?:api/models/)?(owner/[^/]+)(?:/(revision|tree|resolve)/([^/]+)(?:/(.+))?)?"
+    r"/(?:api/models/)?(owner/[^/]+)(?:/(revision|tree|resolve|paths-info)/([^/]+)(?:/(.+))?)?"
 )
 
 
@@ -63,25 +63,32 @@ class _Handler(BaseHTTPRequestHandler):
             known = (name, "main") in hub.commits
             return self._answer(404, {"X-Error-Code": f"{'Revision' if known else 'Repo'}NotFound"})
         commit, files = hub.commits[name, revision or "main"]
-        if kind == "tree":
+        if kind in ("tree", "paths-info"):
+            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"] or 0)).decode())
             listed = [
                 {"type": "file", "path": path, "size": len(data), "oid": _hash(data)}
                 for path, data in files.items()
+                if path in asked.get("paths", files)
             ]
             return self._answer(200, body=json.dumps(listed).encode())
         if kind != "resolve":
             return self._answer(200, body=json.dumps({"id": name, "sha": commit}).encode())
         data = files[file]
         headers = {"X-Repo-Commit": commit, "ETag": f'"{_hash(data)}"'}
-        if hub.takes_ranges and (wanted := self.headers["Range"]):
+        if wanted := self.headers["Range"]:
+            if not hub.takes_ranges:
+                return self._answer(416)
             first, last = map(int, re.findall(r"\d+", wanted))
             headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
             return self._answer(206, headers, data[first : last + 1])
-        if self.command == "GET" and not self.headers["Range"]:
+        if self.command == "GET":
             hub.downloads.append(file)
         return self._answer(200, headers, data)
 
     def do_HEAD(self):
+        self.do_GET()
+
+    def do_POST(self):
         self.do_GET()
 
     def log_message(self, *_):

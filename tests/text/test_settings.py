@@ -97,6 +97,24 @@ def test_mistrals_rule_for_words_can_be_corrected(tmp_path):
     assert [word for word, _ in words] == ["go", "Home", "1", "2"]
 
 
+@pytest.mark.parametrize(
+    ("family", "fields", "words"),
+    [
+        ("mistral3", {}, ["go", "Home"]),
+        ("mistral3", {"fix_mistral_regex": False}, ["goHome"]),
+        ("llama", {}, ["goHome"]),
+    ],
+)
+def test_mistrals_rule_for_words_is_corrected_by_default(tmp_path, family, fields, words):
+    (tmp_path / "tokenizer.json").write_bytes(definition("digits in threes"))
+    assert read_tokenizer_folder(tmp_path)._backend.token_to_id("100") is None
+    write(tmp_path, {"tokenizer_config": fields, "config": {"model_type": family}})
+
+    found = read_tokenizer_folder(tmp_path)._backend.pre_tokenizer.pre_tokenize_str("goHome")
+
+    assert [word for word, _ in found] == words
+
+
 def test_a_token_that_the_model_has_no_row_for_stays_text(tmp_path):
     before = read_tokenizer_folder(write_tiny(tmp_path))
     write(tmp_path, {"tokenizer_config": {"pad_token": "<think>"}})

@@ -5,48 +5,45 @@ another fingerprint, and outdate the user's stored state.
 """
 
 import glob
-import io
 import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import huggingface_hub as client
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from kvgrove.checkpoint.folder import (
     CONFIG,
     GENERATION_CONFIG,
+    TOKENIZER,
     WEIGHTS,
     WEIGHTS_INDEX,
     weights_files,
 )
 from kvgrove.checkpoint.gguf.files import all_parts, model_files, tagged_files
-from kvgrove.checkpoint.gguf.header import read_header
+from kvgrove.checkpoint.gguf.header import GgufHeader, read_header
 from kvgrove.checkpoint.gguf.reader import check_header
-from kvgrove.checkpoint.header import FormatError
 from kvgrove.errors import ModelError
 
 _SMALL_FILES = [
     CONFIG,
     GENERATION_CONFIG,
+    TOKENIZER,
     WEIGHTS_INDEX,
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "chat_template.jinja",
     "chat_template.json",
     "special_tokens_map.json",
-    "tokenizer.json",
     "tokenizer_config.json",
 ]
 
 
 def fetch_folder(name: str, revision: str | None, inspect: Callable[[Path], object]) -> Path:
-    """A folder with the files that kvgrove reads. `inspect` may raise before any weights come."""
+    """Download the files that kvgrove reads. `inspect` sees their folder before the weights."""
     folder = _cached(name, revision)
     if folder is not None and (folder / CONFIG).is_file() and _has_weights(folder):
         _complete(name, folder)
@@ -72,7 +69,7 @@ def fetch_folder(name: str, revision: str | None, inspect: Callable[[Path], obje
 
 
 def fetch_gguf(name: str, tag: str, revision: str | None) -> Path:
-    """The one model whose file's name ends with `tag`. Nothing else is downloaded."""
+    """Download the one GGUF model whose name ends with `tag`, and return its first file."""
     if (cached := _cached_gguf(name, tag, revision)) is not None:
         return cached
     with _as_model_errors(name, revision):
@@ -85,42 +82,19 @@ def fetch_gguf(name: str, tag: str, revision: str | None) -> Path:
         raise ModelError(f"The repository {name!r} {problem}. {remedy}.")
     parts = [str(part) for part in all_parts(PurePosixPath(files[0]))]
     for part in parts:
-        # If the hub does not allow a look, the file is checked once it is here.
-        with suppress(OSError, FormatError):
-            check_header(Path(name, part), read_header(_RemoteFile(name, part, revision)))
+        if (header := _remote_header(name, part, revision)) is not None:
+            check_header(Path(name, part), header)
     return _fetch(name, list(map(glob.escape, parts)), revision) / files[0]
 
 
-class _RemoteFile(io.RawIOBase):
-    """A file on the hub, read by ranges. Every failure is an OSError."""
-
-    def __init__(self, name: str, file: str, revision: str | None) -> None:
-        self._url = client.hf_hub_url(name, file, revision=revision)
-        self._position = 0
-        self._size = self._get(0, 1)[1]
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._get(self._position, len(buffer))[0]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def _get(self, start: int, count: int) -> tuple[bytes, int]:
-        """The bytes, and the size of the whole file."""
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
-        options: Any = {"follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
-        try:
-            with client.get_session().stream(
-                "GET", self._url, headers=headers, **options
-            ) as answer:
-                size = int(answer.headers["Content-Range"].rpartition("/")[2])
-                return answer.read()[:count], size
-        except Exception as error:  # The HTTP library, and so its errors, changes between releases.
-            raise OSError(error) from error
+def _remote_header(name: str, file: str, revision: str | None) -> GgufHeader | None:
+    """A GGUF file's header, without its weights. After None, the downloaded file is checked."""
+    try:
+        files = client.HfFileSystem(skip_instance_cache=True)
+        with files.open(f"{name}/{file}", revision=revision, cache_type="none") as remote:
+            return read_header(remote)
+    except Exception:  # The HTTP library, and so its errors, changes between releases.
+        return None
 
 
 def _cached(name: str, revision: str | None) -> Path | None:

@@ -1,4 +1,4 @@
-"""Opens a model by hub name, folder or GGUF file."""
+"""Opens a model by hub name, Ollama name, folder or GGUF file."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvgrove.checkpoint.folder import ADAPTER_CONFIG, CONFIG, read_json, tokenizer_file
+from kvgrove.checkpoint.gguf import ollama
 from kvgrove.checkpoint.gguf.files import is_gguf, model_files
 from kvgrove.checkpoint.gguf.reader import GgufCheckpoint
 from kvgrove.checkpoint.stored import Checkpoint
@@ -29,7 +30,7 @@ def open_checkpoint(
     *,
     needs_tokenizer: bool = False,
 ) -> Checkpoint:
-    """Open a folder, a GGUF file or, failing that, a hub name, which is downloaded once.
+    """Open a folder, a GGUF file, "ollama:NAME" or a hub name, which is downloaded once.
 
     `check_config` may raise to refuse a model before its weights are opened and, unless they are
     in one GGUF file with the config, before they are downloaded. With `needs_tokenizer`, a folder
@@ -74,7 +75,8 @@ def open_checkpoint(
 def names_gguf(model: str | os.PathLike[str]) -> bool:
     """Whether `open_checkpoint` would open a GGUF file."""
     path, named = Path(os.path.expanduser(model)), split_name(os.fspath(model))
-    return not os.path.isdir(path) and (bool(named and named[1]) or is_gguf(path))
+    is_tagged = bool(named and named[1]) or os.fspath(model).startswith(ollama.PREFIX)
+    return not os.path.isdir(path) and (is_tagged or is_gguf(path))
 
 
 def split_name(text: str) -> tuple[str, str | None] | None:
@@ -105,6 +107,8 @@ def _locate(model: str | os.PathLike[str]) -> tuple[Path, tuple[str, str | None]
             f"{text} is a file, but not GGUF, which is unsupported. Give the folder that holds "
             f"{CONFIG}, the tokenizer and the weights."
         )
+    if text.startswith(ollama.PREFIX):
+        return ollama.find_blob(text.removeprefix(ollama.PREFIX)), None
     named = split_name(text) if isinstance(model, str) else None
     if text.lower().endswith(".gguf") and not (named and named[1]):
         raise ModelError(

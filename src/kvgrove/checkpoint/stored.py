@@ -1,10 +1,11 @@
 """A model as it is stored: its configs, and its weights by name."""
 
-from collections.abc import Container, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Container, Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
+from kvgrove.checkpoint import renaming
 from kvgrove.checkpoint.fingerprint import digest
 from kvgrove.checkpoint.folder import (
     CONFIG,
@@ -16,14 +17,21 @@ from kvgrove.checkpoint.folder import (
     read_json,
     weights_files,
 )
-from kvgrove.checkpoint.tensor import Tensor, WeightsFile
+from kvgrove.checkpoint.packed.layouts import Layout, find_layouts
+from kvgrove.checkpoint.packed.scheme import Scheme, UnsupportedSchemeError, read_scheme
+from kvgrove.checkpoint.packed.tensor import PackedTensor
+from kvgrove.checkpoint.tensor import WEIGHT_TYPES, GainPlusOne, Tensor, WeightsFile
 from kvgrove.errors import ModelError
 
 _COMPARED_ROWS = 256
 
 
 class Checkpoint(AbstractContextManager["Checkpoint"]):
-    """A model's configs and weights. Every header is checked on opening; no tensor is read."""
+    """A model's configs and weights. Every header is checked on opening; no tensor is read.
+
+    Tensors have the names and the forms that transformers gives to float weights, whichever tool
+    saved them. A packed matrix is one tensor of GGUF's blocks.
+    """
 
     config_name = CONFIG
 
@@ -31,6 +39,10 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
         self.path = self.folder = path
         self.config: dict[str, Any] = {}
         self.generation_config: dict[str, Any] = {}
+        self.stored_names: dict[str, str] = {}  # Of each tensor of a folder, by its usual name.
+        self._scheme: Scheme | None = None
+        self._layouts: dict[str, type[Layout]] = {}
+        self._adds_one = False  # MLX has added 1 to the gains of a Qwen hybrid's norms.
         self._files: list[WeightsFile] = []
         self._homes: dict[str, WeightsFile] = {}
         self._tensors: dict[str, Tensor] = {}
@@ -44,19 +56,22 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
         self.close()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._homes
+        return name in self._homes or name in self._layouts
 
     @property
     def names(self) -> list[str]:
-        return sorted(self._homes)
+        return sorted({*self._homes, *self._layouts})
 
     def tensor(self, name: str) -> Tensor:
-        if name not in self._homes:
-            raise ModelError(
-                f"Tensor {name!r} is missing from the weights in {self.folder}. "
-                f"Check that they belong to its {CONFIG}."
-            )
-        return self._tensors.setdefault(name, Tensor(name, self._homes[name]))
+        if name not in self._tensors:
+            if self._scheme and name in self._layouts:
+                layout = self._layouts[name](name, self._scheme, self._open_tensor)
+                self._tensors[name] = PackedTensor(layout)
+            elif tensor := self._open_tensor(name):
+                self._tensors[name] = tensor
+            else:
+                raise self._missing_error(name)
+        return self._tensors[name]
 
     def equal(self, first: str, second: str) -> bool:
         """Whether two tensors are stored as the same bytes."""
@@ -89,6 +104,37 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
         if not self._files:
             raise no_weights_error(folder)
         self._find_homes(read_index(folder) if len(self._files) > 1 else {})
+        self.stored_names = renaming.usual_names(self._homes)
+        self._homes = {name: self._homes[stored] for name, stored in self.stored_names.items()}
+        entries = {name: self._homes[name].entries[old] for name, old in self.stored_names.items()}
+        self._adds_one = any(
+            ".linear_attn." in name and renaming.is_mlx_convolution(name, entry.shape)
+            for name, entry in entries.items()
+        )
+        with suppress(UnsupportedSchemeError):  # The transformers backend may know the scheme.
+            self._scheme = read_scheme(self.config)
+        if self._scheme:
+            types = {name: entry.dtype for name, entry in entries.items()}
+            self._layouts = find_layouts(self._scheme, types)
+
+    def _open_tensor(self, name: str, types: Collection[str] = WEIGHT_TYPES) -> Tensor | None:
+        if name not in self.stored_names:
+            return None
+        kind = GainPlusOne if self._adds_one and renaming.is_mlx_gain(name) else Tensor
+        tensor = kind(self.stored_names[name], self._homes[name], types)
+        tensor.name = name  # A prefix then leaves the fingerprint as it is.
+        if renaming.is_mlx_convolution(name, tensor.shape):
+            tensor.shape = (tensor.shape[0], 1, tensor.shape[1])
+        return tensor
+
+    def _missing_error(self, name: str) -> ModelError:
+        module = name.removeprefix("model.").rpartition(".")[0]
+        alike = [repr(stored[:200]) for stored in self.stored_names.values() if module in stored]
+        return ModelError(
+            f"Tensor {name!r} is missing from the weights in {self.folder}"
+            + (f", which have {', '.join(alike[:3])}" if alike else "")
+            + f". Check that they belong to its {CONFIG}."
+        )
 
     def _find_homes(self, index: Mapping[str, str]) -> None:
         """Give each tensor its file. `index` decides where a reused shard has an old copy."""

@@ -3,7 +3,7 @@
 import io
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -16,9 +16,12 @@ from kvgrove.checkpoint.header import Entry, FormatError, read_header, read_into
 from kvgrove.checkpoint.quantized import BLOCKS, Quantized
 from kvgrove.errors import ModelError
 
-Dtype = Literal["f32", "bf16", "f16", "u8"] | Quantized
+Dtype = Literal["f32", "bf16", "f16", "u8", "i8", "i32", "i64", "f8_e4m3", "f8_e8m0"] | Quantized
 
-_STORED_AS = {"f32": "<f4", "bf16": "<u2", "f16": "<f2", "u8": "u1"}  # NumPy has no bf16.
+# NumPy has neither bf16 nor FP8.
+_STORED_AS = {"f32": "<f4", "bf16": "<u2", "f16": "<f2", "i8": "i1", "i32": "<i4", "i64": "<i8"}
+_STORED_AS |= dict.fromkeys(("u8", "f8_e4m3", "f8_e8m0"), "u1")
+WEIGHT_TYPES = ("f32", "bf16", "f16", "u8", *BLOCKS)
 
 
 class WeightsFile:
@@ -68,34 +71,37 @@ class Tensor:
     # For a matrix whose inputs are grouped out of order (act-order): an order that sorts them.
     input_order: NDArray[np.int32] | None = None
 
-    def __init__(self, name: str, file: WeightsFile) -> None:
+    def __init__(self, name: str, file: WeightsFile, types: Collection[str] = WEIGHT_TYPES) -> None:
         entry = file.entries[name]
-        if entry.dtype.lower() not in _STORED_AS.keys() | BLOCKS:
+        if entry.dtype.lower() not in types:
+            expected = ", ".join(each for each in types if each not in BLOCKS)
             raise ModelError(
                 f"Tensor {name!r} in {file.path} has the unsupported type {entry.dtype}. "
-                "Use a checkpoint stored as bf16, f16 or f32."
+                f"Use a checkpoint that stores it as one of {expected}."
             )
-        self.name = name
-        self.shape = entry.shape
+        self.name, self.file, self.shape = name, file, entry.shape
         self.dtype = cast(Dtype, entry.dtype.lower())
-        self.was_read = False
-        self._file = file
+        self._was_read = False
         self._start = entry.start
         self._bytes_digest: bytes | None = None
+
+    @property
+    def was_read(self) -> bool:
+        return self._was_read
 
     def blocks(self, rows: int) -> Iterator[NDArray[Any]]:
         """Yield new arrays of `rows` entries of the first axis, as stored.
 
         bf16 comes as uint16, and a quantised matrix as rows of its type's blocks.
         """
-        self.was_read = True
+        self._was_read = True
         hasher = blake3() if self._bytes_digest is None else None
         total = self.shape[0] if self.shape else 1
         offset = self._start
         for first in range(0, max(total, 1), rows):
             block = self._room(min(rows, total - first))
             data = block.reshape(-1).view(np.uint8).data
-            self._file.read_into(data, offset)
+            self.file.read_into(data, offset)
             offset += block.nbytes
             if hasher is not None:
                 hasher.update(data)
@@ -115,11 +121,14 @@ class Tensor:
 
     def digest(self) -> str:
         """Hash the name, type, shape and bytes. Costs nothing after a complete read."""
+        return digest(self.name, self.dtype, ",".join(map(str, self.shape)), self._content_digest())
+
+    def _content_digest(self) -> bytes:
         if self._bytes_digest is None:
             for _ in self.blocks(max(1, 2**20 // max(1, math.prod(self.shape[1:])))):
                 pass
         assert self._bytes_digest is not None
-        return digest(self.name, self.dtype, ",".join(map(str, self.shape)), self._bytes_digest)
+        return self._bytes_digest
 
     def _room(self, rows: int) -> NDArray[Any]:
         if self.dtype not in BLOCKS:
@@ -131,9 +140,16 @@ class Tensor:
 
     def _quantized_error(self) -> ModelError:
         return ModelError(
-            f"Tensor {self.name!r} in {self._file.path} has the type {self.dtype.upper()}, which "
+            f"Tensor {self.name!r} in {self.file.path} has the type {self.dtype.upper()}, which "
             "is unsupported for anything but a matrix. Try a file made by llama-quantize."
         )
+
+
+class GainPlusOne(Tensor):
+    """The gain of a norm that adds 1 to it, from a file that stores the sum."""
+
+    def read_float32(self) -> NDArray[np.float32]:
+        return super().read_float32() - np.float32(1)
 
 
 def as_float32(stored: NDArray[Any]) -> NDArray[np.float32]:

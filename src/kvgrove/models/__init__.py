@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping
 from typing import Any
 
+from kvgrove.checkpoint.packed.scheme import SUPPORTED, UnsupportedSchemeError, read_scheme
 from kvgrove.models import gpt2, ops
 from kvgrove.models.gemma3 import Gemma3
 from kvgrove.models.gemma4 import Gemma4, Gemma4Unified
@@ -56,7 +57,7 @@ _WRAPPERS = {
     "qwen3_5_moe": ("qwen3_5_moe_text", False),
     "qwen3_vl": ("qwen3_vl_text", False),
 }
-_MODEL_TYPES = sorted({*_DECODERS, *_WRAPPERS, "gpt2"})
+NATIVE_TYPES = sorted({*_DECODERS, *_WRAPPERS, "gpt2"})
 
 
 def build_model(
@@ -101,7 +102,11 @@ def _text_model(config: Settings, tensors: Container[str]) -> tuple[str, Setting
     if not isinstance(family, str):
         raise text.wrong("model_type", "the name of a model family")
     if family not in (*_DECODERS, "gpt2"):
-        raise config.unsupported(f"the model_type {family!r}", ", ".join(_MODEL_TYPES))
+        raise config.unsupported(f"the model_type {family!r}", ", ".join(NATIVE_TYPES))
+    try:
+        read_scheme(config.fields)
+    except UnsupportedSchemeError as error:
+        raise config.unsupported(str(error), SUPPORTED) from None
     for each in (config, text):
         _check_common_fields(each, family)
     return family, text
@@ -111,11 +116,5 @@ def _check_common_fields(config: Settings, family: str) -> None:
     """Refuse the fields that change the forward pass of any family."""
     if config.fields.get("is_causal") not in (None, True):
         raise config.wrong("is_causal", "true, as state is cached only for causal attention")
-    quantization = config.fields.get("quantization_config")
-    method = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
-    if quantization and (family, method) != ("gpt_oss", "mxfp4"):
-        raise config.unsupported(
-            "quantization_config", "bf16, f16 or f32 weights, gpt-oss's MXFP4, and GGUF files"
-        )
     if config.fields.get("per_layer_config") and not family.startswith("gemma4"):
         raise config.unsupported("per_layer_config", "the same settings for all layers")

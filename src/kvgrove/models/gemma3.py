@@ -75,7 +75,8 @@ class Gemma3(Gemma):
         local_rope = read_rope(local, self.head_dim, RopeScaling())
         self.ropes = [local_rope if window else self.rope for window in self.windows]
         if self.scaling.parameters is None:  # Its config states the context with its own scaling.
-            self.context_size = unrecorded.size("max_position_embeddings", most=2**24)
+            stated = unrecorded.size("max_position_embeddings", most=2**24)
+            self.context_size = min(self.context_size, stated)
 
     def project_qkv(self, name: str, source: str, q: Slice, k: Slice) -> list[Op]:
         return [

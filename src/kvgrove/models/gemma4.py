@@ -185,7 +185,7 @@ class Gemma4(Gemma):
             for kind, head_dim in set(kinds)
         }
         self.ropes, self.rope = [ropes[kind] for kind in kinds], ropes[kinds[-1]]
-        if scaling.parameters is not None:
+        if scaling.parameters is not None or self.rope.context_size < self.context_size:
             self.context_size = self.rope.context_size
 
 

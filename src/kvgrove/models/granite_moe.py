@@ -15,11 +15,13 @@ class GraniteMoe(Granite):
         mixture = read_mixture(
             self.config, "num_local_experts", "num_experts_per_tok", "intermediate_size"
         )
-        if f"{name}.input_linear.weight" in self.tensors:  # As published.
-            router = mixture.router(source, f"{name}.router.layer")
+        published = f"{name}.router.layer"
+        router = mixture.router(
+            source, published if f"{published}.weight" in self.tensors else f"{name}.router"
+        )
+        if f"{name}.input_linear.weight" in self.tensors:
             gate_up, down = f"{name}.input_linear.weight", f"{name}.output_linear.weight"
             experts = mixture.stored_as(source, output, [gate_up], down)
         else:
-            router = mixture.router(source, f"{name}.router")
             experts = mixture.experts(source, output, f"{name}.experts", self.tensors)
         return [router, replace(experts, activation=self.activation, scale=self.residual_scale)]

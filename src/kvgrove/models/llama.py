@@ -7,13 +7,11 @@ import math
 from collections.abc import Container, Mapping, Sequence
 from typing import ClassVar
 
+from kvgrove.checkpoint.renaming import ROOTS
 from kvgrove.models import ops
 from kvgrove.models.ops import LOGITS, RESIDUAL, Matrix, Op, Part, Slice, Vector
 from kvgrove.models.rope import Rope, RopeScaling, own_parameters, read_rope
 from kvgrove.models.settings import Settings
-
-# A checkpoint of the bare decoder has no prefix, and one with a vision tower has a longer one.
-_ROOTS = ("model.", "", "language_model.model.", "model.language_model.")
 
 
 class Llama:
@@ -36,8 +34,8 @@ class Llama:
             config = config.with_fields(rope_parameters=self.default_rope)
         self.config = config = config.with_aliases(self.aliases).with_defaults(**self.defaults)
         self.tensors, self.scaling = tensors, scaling
-        roots = (root for root in _ROOTS if f"{root}{self.final_norm}.weight" in tensors)
-        self.root = next(roots, _ROOTS[0])
+        roots = (root for root in ROOTS if f"{root}{self.final_norm}.weight" in tensors)
+        self.root = next(roots, ROOTS[0])
         self.vocab_size = config.size("vocab_size", most=2**24)
         self.hidden = config.size("hidden_size")
         self.layers = range(config.size("num_hidden_layers", most=ops.MOST_LAYERS))

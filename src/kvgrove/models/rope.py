@@ -1,7 +1,8 @@
 """Rotary position embeddings: from either form of the config to frequencies.
 
 Dynamic and long RoPE depend on a sequence's length, which would make cached keys stale. Here the
-length is always the engine's context size.
+length is always the engine's context size. A config's own scaling of these kinds stays unstretched
+until the caller asks for a longer context, so that by default a prompt gets transformers' logits.
 """
 
 import math
@@ -93,12 +94,22 @@ def read_rope(config: Settings, head_dim: int, scaling: RopeScaling, partial: bo
         raise asked.wrong("rope_type", "one of " + ", ".join(_SCALINGS))
     if kind not in _SCALINGS:
         raise asked.unsupported(f"the RoPE type {kind!r}", ", ".join(["default", *_SCALINGS]))
+    unstretched = _unstretched_length(kind, plain, asked) if scaling == RopeScaling() else None
+    if unstretched:
+        plain = replace(plain, scaling=RopeScaling(context_size=unstretched))
     rope = _SCALINGS[kind](plain, asked)
     return replace(
         rope,
-        context_size=min(max(rope.context_size, positions), _MOST_POSITIONS),
+        context_size=unstretched or min(max(rope.context_size, positions), _MOST_POSITIONS),
         description=f"{description}, {kind} {rope.description}",
     )
+
+
+def _unstretched_length(kind: str, plain: _Plain, scaling: Settings) -> int | None:
+    """The length past which the frequencies change, or None if they never do."""
+    if kind == "longrope" and scaling.get("short_factor") != scaling.get("long_factor"):
+        return plain.original
+    return plain.positions if kind == "dynamic" else None
 
 
 def _linear(plain: _Plain, scaling: Settings) -> Rope:

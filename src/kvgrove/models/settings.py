@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from kvgrove.checkpoint.fields import Fields
+from kvgrove.checkpoint.fields import TypedValues
 from kvgrove.errors import Error, ModelError
 from kvgrove.models.ops import Activation
 
@@ -21,7 +21,7 @@ class Unsupported(ModelError):
     """The model may be sound, but the native backend cannot run it."""
 
 
-class Settings(Fields):
+class Settings(TypedValues):
     """The fields of a config. What `used` holds goes into the fingerprint."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Settings(Fields):
         return self.number(name) if self.fields.get(name) else None
 
     def indices(self, name: str, default: Iterable[int]) -> list[int]:
-        values = self._get(name, list(default))
+        values = self.get(name, list(default))
         if not isinstance(values, list) or any(type(value) is not int for value in values):
             raise self.wrong(name, "a list of whole numbers")
         self.used[name] = values
@@ -80,7 +80,7 @@ class Settings(Fields):
         return Settings(self.fields, self._source, self._error)
 
     def activation(self, name: str, default: str) -> Activation:
-        value = self._get(name, default)
+        value = self.get(name, default)
         if not isinstance(value, str) or value not in _ACTIVATIONS:
             raise self.unsupported(f"the activation {value!r}", ", ".join(_ACTIVATIONS))
         self.used[name] = _ACTIVATIONS[value]

@@ -1,4 +1,4 @@
-"""Finds the tensors that ops name in a checkpoint, and gives every stored form of them one look."""
+"""Reads the matrices and vectors that ops name from a checkpoint, in whatever form it has them."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,23 +7,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvgrove.checkpoint import Checkpoint, Tensor
+from kvgrove.checkpoint.packed.tensor import PackedTensor
 from kvgrove.checkpoint.quantized import BLOCKS
 from kvgrove.errors import ModelError
 from kvgrove.models import ops
 from kvgrove.models.maths import exp
 
 _MXFP4_BLOCK = 32
+# Rows of these may be looked up as embeddings, so their columns must stay in place.
+_TABLES = ("embed_tokens.weight", "lm_head.weight", "wte.weight")
 
 
 class StoredPart:
     """One part of a matrix, as rows of `in_features` values. Opening it checks its shape.
 
     `dtype` is that of `Tensor`, and `outputs` has the output of the part that each row gives.
+    The columns come in the matrix's `input_order`.
     """
 
     def __init__(self, checkpoint: Checkpoint, matrix: ops.Matrix, part: ops.Part) -> None:
-        self._matrix, self.outputs = matrix, output_order(part)
-        shape = (part.size, matrix.in_features)[:: -1 if matrix.transposed else 1]
+        self.outputs = output_order(part)
+        # Quantisers turn GPT-2's transposed layers into ordinary ones.
+        self._transposed = matrix.transposed and (
+            matrix.experts is not None or not isinstance(checkpoint.tensor(part.name), PackedTensor)
+        )
+        shape = (part.size, matrix.in_features)[:: -1 if self._transposed else 1]
         self._exponents: Tensor | None = None
         if matrix.experts is None:
             self._tensors = [_shaped(checkpoint, part.name, shape)]
@@ -37,6 +45,10 @@ class StoredPart:
             self._exponents = _shaped(checkpoint, scales, blocks, "u8")
         else:
             self._tensors = [_shaped(checkpoint, part.name, (matrix.experts, *shape))]
+        self._orders: list[NDArray[np.int32] | None] = [None] * (matrix.experts or 1)
+        if (orders := input_order(checkpoint, matrix)) is not None:
+            self._orders[:] = orders
+        self._arrange_packed(part)
         self.name = self._tensors[0].name
         self.dtype: str = "mxfp4" if self._exponents else self._tensors[0].dtype
         if len({tensor.dtype for tensor in self._tensors}) > 1:
@@ -46,11 +58,15 @@ class StoredPart:
 
     def blocks(self, rows: int) -> Iterator[NDArray[Any]]:
         """The rows of a plain matrix, about `rows` at a time, in the form of `Tensor.blocks`."""
-        [tensor] = self._tensors
-        if not self._matrix.transposed:
-            return tensor.blocks(rows)
-        whole = tensor.read().T
-        return (whole[at : at + rows] for at in range(0, len(whole), rows))
+        [tensor], [order] = self._tensors, self._orders
+        if self._transposed:
+            whole = tensor.read().T
+            blocks: Iterator[NDArray[Any]] = (
+                whole[at : at + rows] for at in range(0, len(whole), rows)
+            )
+        else:
+            blocks = tensor.blocks(rows)
+        return (_in_order(block, order) for block in blocks)
 
     def experts(self) -> Iterator[NDArray[Any]]:
         """All rows of each expert in turn. Every tensor is read once, from its start to its end."""
@@ -61,7 +77,20 @@ class StoredPart:
             each = (next(tensor.blocks(tensor.shape[0])) for tensor in self._tensors)
         else:
             each = (block[0] for block in first.blocks(1))
-        return (rows.T for rows in each) if self._matrix.transposed else each
+        return (rows.T for rows in each) if self._transposed else map(_in_order, each, self._orders)
+
+    def _arrange_packed(self, part: ops.Part) -> None:
+        """Let packed tensors order their own columns, and give all experts one type."""
+        packed = [tensor for tensor in self._tensors if isinstance(tensor, PackedTensor)]
+        if len(packed) < len(self._tensors):
+            return
+        if self._transposed:
+            raise ModelError(f"The experts {part.name!r} are quantised in an unsupported form.")
+        self._tensors = list(map(PackedTensor.reordered, packed, self._orders))
+        self._orders = [None] * len(self._orders)
+        if len({tensor.dtype for tensor in self._tensors}) > 1:
+            for tensor in self._tensors:
+                tensor.dtype = "q8_0"
 
 
 def input_order(checkpoint: Checkpoint, matrix: ops.Matrix) -> NDArray[np.int32] | None:
@@ -69,6 +98,8 @@ def input_order(checkpoint: Checkpoint, matrix: ops.Matrix) -> NDArray[np.int32]
 
     None means the inputs' own order. Only act-order checkpoints have another.
     """
+    if matrix.parts[0].name.endswith(_TABLES):
+        return None
     orders = []
     for expert in range(matrix.experts or 1):
         own = (checkpoint.tensor(part.name.format(expert)).input_order for part in matrix.parts)
@@ -107,6 +138,10 @@ def read_vector(checkpoint: Checkpoint, vector: ops.Vector) -> NDArray[np.float3
     return values * np.float32(vector.factor)
 
 
+def _in_order(rows: NDArray[Any], order: NDArray[np.int32] | None) -> NDArray[Any]:
+    return rows if order is None else rows.take(order, axis=1)
+
+
 def _mxfp4_rows(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> NDArray[Any]:
     """GGUF's blocks: byte i holds the values i and 16 + i, where safetensors pairs neighbours."""
     early, late = codes[0, ..., :8], codes[0, ..., 8:]
@@ -122,9 +157,11 @@ def _shaped(
 ) -> Tensor:
     tensor = checkpoint.tensor(name)
     if tuple(tensor.shape) != tuple(shape):
+        stored = "" if tensor.name == name else f", stored as {tensor.name!r},"
         raise ModelError(
-            f"Tensor {name!r} has the shape {list(tensor.shape)}, but {checkpoint.config_name} "
-            f"implies {list(shape)}. Check that all of {checkpoint.path} belongs to one model."
+            f"Tensor {name!r}{stored} has the shape {list(tensor.shape)}, but "
+            f"{checkpoint.config_name} implies {list(shape)}. Check that all of {checkpoint.path} "
+            "belongs to one model."
         )
     if (tensor.dtype == "u8") != (dtype == "u8"):
         raise ModelError(

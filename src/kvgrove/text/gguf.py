@@ -21,7 +21,7 @@ _SPACE = "\u2581"
 _LONGEST_PIECE = 512  # SentencePiece's own limit.
 
 
-class _Vocabulary(NamedTuple):
+class _StoredVocabulary(NamedTuple):
     tokens: list[str]
     kinds: list[int]
     ids: dict[str, int]
@@ -36,16 +36,21 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
 
 
 def tokenizer_from_metadata(metadata: Metadata) -> Tokenizer:
-    keys = metadata.under("tokenizer.ggml")
+    architecture = metadata.text("general.architecture", "")
+    defaults = {"add_space_prefix": False} if architecture == "gemma3" else {}
+    keys = metadata.under("tokenizer.ggml", defaults)
     model = keys.text("model")
     readers = {"gpt2": _byte_pairs, "llama": _sentence_pieces, "gemma4": _letter_pairs}
     if model not in readers:
         raise keys.unsupported(f"the tokenizer {model[:80]!r}", f"Supported: {', '.join(readers)}.")
     if model != "llama" and keys.text("metaspace.prepend_scheme", "never") != "never":
         raise keys.unsupported("tokenizer.ggml.metaspace.prepend_scheme")
+    for key in ("normalizer.lowercase", "normalizer.strip_accents"):
+        if keys.flag(key, False):
+            raise keys.unsupported(f"tokenizer.ggml.{key}")
     vocabulary = _read_vocabulary(keys)
     parts, adds_bos = readers[model](keys, vocabulary)
-    is_phi3 = model == "llama" and metadata.text("general.architecture") == "phi3"
+    is_phi3 = model == "llama" and architecture == "phi3"
     definition = {
         "version": "1.0",
         "added_tokens": _added_tokens(vocabulary, swallow_space=is_phi3),
@@ -61,7 +66,7 @@ def tokenizer_from_metadata(metadata: Metadata) -> Tokenizer:
         raise keys.damaged(f"its tokenizer cannot be built ({str(error)[:200]})") from error
 
 
-def _read_vocabulary(keys: Metadata) -> _Vocabulary:
+def _read_vocabulary(keys: Metadata) -> _StoredVocabulary:
     tokens = [text or f"[EMPTY_{i}]" for i, text in enumerate(keys.array("tokens", str))]
     kinds = keys.array("token_type", int, len(tokens))
     named = {
@@ -75,10 +80,10 @@ def _read_vocabulary(keys: Metadata) -> _Vocabulary:
     if not ids or len(ids) != count:
         raise keys.wrong("tokens", "one or more tokens that all differ")
     names = {name: tokens[token] for name, token in named.items() if token is not None}
-    return _Vocabulary(tokens[:count], kinds[:count], ids, names)
+    return _StoredVocabulary(tokens[:count], kinds[:count], ids, names)
 
 
-def _byte_pairs(keys: Metadata, vocabulary: _Vocabulary) -> tuple[Definition, bool]:
+def _byte_pairs(keys: Metadata, vocabulary: _StoredVocabulary) -> tuple[Definition, bool]:
     name = keys.text("pre", "default")
     if name not in PRE_TOKENIZERS:
         raise keys.unsupported(
@@ -88,7 +93,7 @@ def _byte_pairs(keys: Metadata, vocabulary: _Vocabulary) -> tuple[Definition, bo
         )
     rules = PRE_TOKENIZERS[name]
     parts = {
-        "normalizer": {"type": "NFC"} if rules.composes else None,
+        "normalizer": {"type": "NFC"} if keys.flag("normalizer.nfc", rules.composes) else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": rules.steps},
         "decoder": byte_level(split=True),
         "model": {
@@ -101,18 +106,18 @@ def _byte_pairs(keys: Metadata, vocabulary: _Vocabulary) -> tuple[Definition, bo
     return parts, rules.adds_bos
 
 
-def _sentence_pieces(keys: Metadata, vocabulary: _Vocabulary) -> tuple[Definition, bool]:
+def _sentence_pieces(keys: Metadata, vocabulary: _StoredVocabulary) -> tuple[Definition, bool]:
     merges = _merges_by_score(keys, vocabulary)
     return _with_byte_fallback(vocabulary, merges, keys.flag("add_space_prefix", True)), True
 
 
-def _letter_pairs(keys: Metadata, vocabulary: _Vocabulary) -> tuple[Definition, bool]:
+def _letter_pairs(keys: Metadata, vocabulary: _StoredVocabulary) -> tuple[Definition, bool]:
     """Gemma 4's: SentencePiece's letters, with listed merges and no space before the text."""
     return _with_byte_fallback(vocabulary, _listed_merges(keys, vocabulary), False), True
 
 
 def _with_byte_fallback(
-    vocabulary: _Vocabulary, merges: list[str], space_prefix: bool
+    vocabulary: _StoredVocabulary, merges: list[str], space_prefix: bool
 ) -> Definition:
     normalizers: list[Definition] = [_replace(" ", _SPACE)]
     decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
@@ -135,7 +140,7 @@ def _with_byte_fallback(
     }
 
 
-def _listed_merges(keys: Metadata, vocabulary: _Vocabulary) -> list[str]:
+def _listed_merges(keys: Metadata, vocabulary: _StoredVocabulary) -> list[str]:
     merges = keys.array("merges", str)
     for merge in merges:  # tokenizers may panic on one that it has no token for.
         if merge.replace(" ", "") not in vocabulary.ids:
@@ -143,7 +148,7 @@ def _listed_merges(keys: Metadata, vocabulary: _Vocabulary) -> list[str]:
     return merges
 
 
-def _merges_by_score(keys: Metadata, vocabulary: _Vocabulary) -> list[str]:
+def _merges_by_score(keys: Metadata, vocabulary: _StoredVocabulary) -> list[str]:
     """SentencePiece joins whichever neighbours make the piece with the highest score."""
     scores, ids = keys.array("scores", float, len(keys.array("tokens", str))), vocabulary.ids
     normal = (index for index, kind in enumerate(vocabulary.kinds) if kind == _NORMAL)
@@ -166,7 +171,7 @@ def _replace(old: str, new: str) -> Definition:
     return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
 
-def _added_tokens(vocabulary: _Vocabulary, swallow_space: bool) -> list[Definition]:
+def _added_tokens(vocabulary: _StoredVocabulary, swallow_space: bool) -> list[Definition]:
     """Phi-3's take the white space after them, which GGUF has no field for."""
     return [
         {
@@ -181,7 +186,9 @@ def _added_tokens(vocabulary: _Vocabulary, swallow_space: bool) -> list[Definiti
     ]
 
 
-def _post_processor(keys: Metadata, vocabulary: _Vocabulary, adds_bos: bool) -> Definition | None:
+def _post_processor(
+    keys: Metadata, vocabulary: _StoredVocabulary, adds_bos: bool
+) -> Definition | None:
     def added(end: str, default: bool) -> list[str]:
         if not keys.flag(f"add_{end}_token", default):
             return []

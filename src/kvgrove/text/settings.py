@@ -18,11 +18,14 @@ from kvgrove.text.gguf_splits import PRE_TOKENIZERS
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_MISTRALS = ("ministral", "ministral3", "mistral", "mistral3", "pixtral", "voxtral")
 _SPACE = "\u2581"
 
 
 @dataclass(frozen=True)
 class TokenizerSettings:
+    """The fields of `tokenizer_config.json` and of the older files that it replaces."""
+
     path: Path  # For messages.
     fields: Mapping[str, Any]
     model: Mapping[str, Any]  # The model's config, if it lies beside them.
@@ -49,7 +52,8 @@ class TokenizerSettings:
         if self.fields.get("fast_tokenizer_files"):
             self._warn("fast_tokenizer_files is not read: tokenizer.json is used")
         self._set_spaces(backend)
-        if self.fields.get("fix_mistral_regex") is True:
+        fix = self.fields.get("fix_mistral_regex")
+        if fix is True or (fix is None and self._has_wrong_mistral_regex(backend)):
             self._fix_mistral_regex(backend)
         self._add_tokens(backend)
         if self.fields.get("split_special_tokens") is True:
@@ -131,8 +135,20 @@ class TokenizerSettings:
             strip = [] if prefix is False else [decoders.Strip(" ", 1, 0)]
             backend.decoder = decoders.Sequence(steps + strip)
 
+    def _has_wrong_mistral_regex(self, backend: Any) -> bool:
+        """Whether Mistral's Tekken vocabulary comes with Llama 3's rule for splitting words.
+
+        That rule takes three digits at a time, and Tekken has no token for such a number.
+        """
+        words = backend.pre_tokenizer
+        return (
+            self.model.get("model_type") in _MISTRALS
+            and isinstance(words, pre_tokenizers.Sequence)
+            and b"p{N}{1,3}" in cast(Any, words).__getstate__()
+            and backend.token_to_id("100") is None
+        )
+
     def _fix_mistral_regex(self, backend: Any) -> None:
-        """Some of Mistral's files were published with Llama 3's rule for words."""
         if isinstance(steps := backend.pre_tokenizer, pre_tokenizers.Sequence):
             pattern = PRE_TOKENIZERS["tekken"].steps[0]["pattern"]["Regex"]
             words = pre_tokenizers.Split(Regex(pattern), "isolated")

@@ -76,7 +76,7 @@ SCALINGS = {
 def test_each_family_matches_transformers(family, convert, new_engine, tmp_path):
     folder = write_family(tmp_path / family, family, **FAMILIES[family])
 
-    ours = new_engine(convert(folder)).logits(IDS, last=len(IDS))
+    ours = new_engine(convert(folder), context_size=256).logits(IDS, last=len(IDS))
 
     assert_close(ours, logits_of(float32_model(folder), IDS))
 
@@ -104,7 +104,7 @@ def converted(tmp_path_factory):
 @pytest.mark.parametrize("family", FAMILIES | NEWER)
 def test_each_family_through_llama_cpps_converter(family, converted, new_engine):
     folder, path = converted[family]
-    ours = new_engine(path, precision="portable").logits(IDS, last=len(IDS))
+    ours = new_engine(path, precision="portable", context_size=256).logits(IDS, last=len(IDS))
     assert mean_kl(ours, logits_of(float32_model(folder), IDS)) <= 2e-4
 
 
@@ -137,7 +137,9 @@ def test_llama_cpp_reads_each_family_as_we_do(family, convert, new_engine, tmp_p
     )
     peer.eval(ids)
 
-    assert_close(new_engine(path).logits(ids, last=len(ids)), peer.scores[: len(ids)])
+    assert_close(
+        new_engine(path, context_size=256).logits(ids, last=len(ids)), peer.scores[: len(ids)]
+    )
 
 
 def test_llama_has_the_bits_of_its_checkpoint(convert, new_engine, tiny_model):

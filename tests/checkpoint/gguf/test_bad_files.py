@@ -33,7 +33,10 @@ from tests.support.gguf_files import with_keys
         ({"llama.attention.head_count": [4, 2]}, r"head_count with sizes that differ by layer"),
         ({"llama.attention.head_count": [4, 4, 4]}, r"head_count must be an array of 2 int"),
         ({"llama.attention.head_count": [0, 0]}, r"head_count must be positive"),
-        ({"llama.rope.scaling.attn_factor": 1.5}, r"attn_factor = 1\.5 with linear .* unsupported"),
+        (
+            {"llama.rope.scaling.attn_factor": 1.5},
+            r"attn_factor = 1\.5 without YaRN .* unsupported",
+        ),
         ({"llama.attention.temperature_scale": 0.5}, "temperature_scale = 0.5 is unsupported"),
         ({"prism.hadamard.version": 1}, r"prism\.hadamard describes is unsupported"),
         ({"llama.rope.freq_base": float("nan")}, "freq_base must be a positive number"),

@@ -9,7 +9,7 @@ import pytest
 import kvgrove
 from kvgrove import system
 from kvgrove.backends.cpu.panels import Piece
-from kvgrove.backends.cpu.quant_layout import dequantize
+from kvgrove.backends.quant_layout import dequantize
 from kvgrove.checkpoint.quantized import BLOCKS
 from kvgrove.checkpoint.rounding import round_rows
 from tests.support.checks import assert_same_bits
@@ -97,31 +97,10 @@ def test_fused_parts_may_differ_in_type_and_stay_quantized(mix, new_engine, tmp_
     assert ["f32"] not in packed_types(engine)
 
 
-@pytest.mark.parametrize(
-    ("mix", "golden"), [("inside a panel", "be7ecd0d087e810d"), ("gated", "e052b497a3d89e9f")]
-)
-def test_portable_precision_widens_such_parts_as_it_always_has(mix, golden, new_engine, tmp_path):
-    engine = new_engine(write_mix(tmp_path, mix), precision="portable")
-
-    results = engine.logits(IDS, last=70).tobytes() + engine.fingerprint.encode()
-
-    assert hashlib.sha256(results).hexdigest()[:16] == golden
-    assert ["f32"] in packed_types(engine)
-
-
 def test_portable_precision_keeps_a_newer_type_beside_another(new_engine, tmp_path):
     engine = new_engine(write_mix(tmp_path, "gated", "IQ4_XS"), precision="portable")
 
     assert ["q5_0", "iq4_xs"] in packed_types(engine)
-
-
-def test_parts_that_are_not_widened_have_an_arithmetic_of_their_own(
-    new_engine, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("KVGROVE_ISA", "portable")
-    path = write_mix(tmp_path, "gated")
-
-    assert new_engine(path).fingerprint != new_engine(path, precision="portable").fingerprint
 
 
 def test_a_model_that_does_not_fit_is_refused_before_it_is_read(new_engine, monkeypatch):

@@ -1,6 +1,7 @@
 """Gets a model: from a folder, without running any code in it, or from the caller."""
 
 import copy
+import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,12 +11,15 @@ import torch
 from blake3 import blake3
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 from transformers import __version__ as transformers_version
+from transformers.quantizers import AutoHfQuantizer
 
 from kvgrove.backends.transformers.device import free_memory, return_memory
 from kvgrove.backends.transformers.plug import check_family
 from kvgrove.backends.transformers.twin import Module
+from kvgrove.checkpoint import Checkpoint
 from kvgrove.checkpoint.fingerprint import digest
 from kvgrove.errors import InvalidRequest, ModelError
+from kvgrove.models import NATIVE_TYPES
 
 _TYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 # By these a config.json could have transformers fetch code, or read another file than we checked.
@@ -49,6 +53,8 @@ def read_config(fields: Mapping[str, Any]) -> Any:
             "Choose a model that generates text."
         )
     check_family(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config)
+    if quantization := fields.get("quantization_config") or fields.get("quantization"):
+        _check_quantization(quantization)
     return config
 
 
@@ -71,6 +77,7 @@ def load_model(folder: Path, config: Any, device: torch.device, portable: bool) 
             trust_remote_code=False,
             local_files_only=True,
             use_safetensors=True,
+            key_mapping=_key_mapping(folder) if config.model_type in NATIVE_TYPES else None,
             ignore_mismatched_sizes=True,  # We name them below.
             output_loading_info=True,
         )
@@ -125,6 +132,22 @@ def weights_digest(model: Module, threads: int) -> str:
 def describe_arithmetic(model: Module) -> str:
     dtype = _TYPE_NAMES.get(model.dtype, model.dtype)
     return f"transformers {transformers_version} in {dtype} on {model.device.type}"
+
+
+def _check_quantization(fields: Any) -> None:
+    """Refuse a scheme that transformers cannot load here, before its weights are downloaded."""
+    try:
+        quantizer = AutoHfQuantizer.from_config(copy.deepcopy(fields), pre_quantized=True)
+        quantizer.validate_environment(device_map=None, weights_only=True)
+    except Exception as error:
+        raise ModelError(f"transformers cannot load the model's quantisation: {error}") from error
+
+
+def _key_mapping(folder: Path) -> dict[str, str] | None:
+    """Patterns that take a training tool's prefixes off the names of the tensors."""
+    with Checkpoint(folder) as checkpoint:
+        names = checkpoint.stored_names.items()
+    return {f"^{re.escape(stored)}$": usual for usual, stored in names if usual != stored} or None
 
 
 def _tensor_digest(name: str, tensor: torch.Tensor) -> str:

@@ -8,26 +8,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvgrove.checkpoint.gguf import names
-from kvgrove.checkpoint.gguf.config import check_features, head_size, layer_count, read_config
+from kvgrove.checkpoint.gguf import names, ollama
+from kvgrove.checkpoint.gguf.config import head_size, layer_count, read_config
 from kvgrove.checkpoint.gguf.files import all_parts
 from kvgrove.checkpoint.gguf.header import SUPPORTED_TYPES, GgufHeader, read_header
+from kvgrove.checkpoint.gguf.keys import DEFAULTS, refuse_unread
 from kvgrove.checkpoint.gguf.metadata import Metadata
 from kvgrove.checkpoint.header import Entry
 from kvgrove.checkpoint.stored import Checkpoint
-from kvgrove.checkpoint.tensor import Tensor, WeightsFile
+from kvgrove.checkpoint.tensor import GainPlusOne, Tensor, WeightsFile
 from kvgrove.errors import ModelError
 
-# A file names one end, where a model has several. llama.cpp knows these by their text.
+# A file names one end, where a model has several. llama.cpp knows these by their text,
+# whatever their type.
 _ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>"),
     *("<|return|>", "<|call|>", "<|tool_response>", "<|endoftext|>", "<|end_of_text|>", "<eos>"),
 )
-_CONTROL = 3  # The type of a token.
 
 
 class GgufCheckpoint(Checkpoint):
-    """The config, the tensors' names and the order of their rows are those of transformers."""
+    """A GGUF model, with the config, tensor names and row order that transformers would have."""
 
     config_name = "the file's metadata"
 
@@ -44,12 +45,15 @@ class GgufCheckpoint(Checkpoint):
                 "names ending like -00001-of-00002.gguf."
             )
         self._find_homes({})
+        stored_name, entries = self.metadata.text("general.architecture"), self._files[0].entries
         name = _architecture(self.metadata)
-        architecture, keys = names.ARCHITECTURES[name], self.metadata.under(name)
-        check_features(architecture.model_type, keys)
+        translated = ollama.translate_keys(stored_name, self.metadata.values, entries)
+        self.metadata = Metadata(parts[0], translated)
+        keys = self.metadata.under(name, DEFAULTS.get(name))
         _check_types(path, (entry for file in self._files for entry in file.entries.values()))
-        self._rename(architecture, keys)
-        self.config = read_config(architecture.model_type, keys, self._tensors)
+        self._rename(name, keys)
+        self.config = read_config(names.ARCHITECTURES[name].model_type, keys, self._tensors)
+        refuse_unread(keys)
         self.generation_config = {
             "eos_token_id": _eos_ids(self.metadata.under("tokenizer")),
             "suppress_tokens": self.metadata.values.get("tokenizer.ggml.suppress_tokens"),
@@ -60,28 +64,35 @@ class GgufCheckpoint(Checkpoint):
             raise self.metadata.damaged(f"the tensor that holds {name} is missing")
         return self._tensors[name]
 
-    def _rename(self, architecture: names.Architecture, keys: Metadata) -> None:
+    def _rename(self, architecture_name: str, keys: Metadata) -> None:
         if self.metadata.under("prism.hadamard").values:
             raise keys.unsupported("the rotation of weights that prism.hadamard describes")
-        if architecture.tiles_value_heads and (
-            keys.size("ssm.group_count") not in (1, keys.size("ssm.time_step_rank"))
-        ):
+        architecture = names.ARCHITECTURES[architecture_name]
+        if self._has_tiled_heads(architecture, keys):
             architecture = architecture.with_tiled_heads()
         layers, stored, self._homes = layer_count(keys), self._homes, {}
         for old, file in stored.items():
-            if layers <= (names.block_of(old) or 0) < keys.size("block_count"):
+            usual = ollama.tensor_name(architecture_name, old)
+            if usual is None or layers <= (names.block_of(old) or 0) < keys.size("block_count"):
                 continue
-            if (name := architecture.name_of(old, layers)) is None:
-                # To leave it out would compute another model.
+            name = architecture.name_of(usual, layers)
+            if name is None or name in self._homes:  # To leave it out would compute another model.
                 raise keys.unsupported(f"the tensor {old[:200]!r}")
             tensor = Tensor(old, file)
             if architecture.interleaved and (".attn_q." in old or ".attn_k." in old):
                 tensor = _InterleavedTensor(old, file, keys)
             elif architecture.gains_plus_one and "norm." in old and "ssm_norm" not in old:
-                tensor = _GainPlusOne(old, file)
+                tensor = GainPlusOne(old, file)
             elif names.lacks_an_axis(old, tensor.shape):
                 tensor.shape = (*tensor.shape[:-1], 1, tensor.shape[-1])
             self._homes[name], self._tensors[name] = file, tensor
+
+    def _has_tiled_heads(self, architecture: names.Architecture, keys: Metadata) -> bool:
+        # Ollama files Qwen3-Next under Qwen3.5's name, with its own tensors in their own order.
+        is_next = any(name.endswith(".ssm_ba.weight") for name in self._homes)
+        return keys.flag(
+            "ssm.v_head_reordered", architecture.tiles_value_heads and not is_next
+        ) and (keys.size("ssm.group_count") not in (1, keys.size("ssm.time_step_rank")))
 
 
 class _GgufFile(WeightsFile):
@@ -91,7 +102,7 @@ class _GgufFile(WeightsFile):
 
 
 class _InterleavedTensor(Tensor):
-    """Queries or keys, whose rows are put back in the order that makes state transformers' own."""
+    """A query or key matrix, whose rows are put back in transformers' order as they are read."""
 
     def __init__(self, name: str, file: WeightsFile, keys: Metadata) -> None:
         super().__init__(name, file)
@@ -107,22 +118,15 @@ class _InterleavedTensor(Tensor):
             yield pairs.swapaxes(1, 2).ravel().view(block.dtype).reshape(block.shape)
 
 
-class _GainPlusOne(Tensor):
-    """The gain of a norm that adds 1 to it. GGUF stores the sum."""
-
-    def read_float32(self) -> NDArray[np.float32]:
-        return super().read_float32() - np.float32(1)
-
-
 def check_header(path: Path, header: GgufHeader) -> None:
-    """Refuse what the header of one part shows to be unsupported, so before a download."""
+    """Refuse an unsupported architecture or type from one part's header, before a download."""
     if "general.architecture" in header.metadata:
         _architecture(Metadata(path, header.metadata))
     _check_types(path, header.entries.values())
 
 
 def _architecture(metadata: Metadata) -> str:
-    name = metadata.text("general.architecture")
+    name = ollama.architecture_name(metadata.text("general.architecture"))
     if name not in names.ARCHITECTURES:
         raise metadata.unsupported(
             f"the architecture {name[:80]!r}", f"Supported: {', '.join(names.ARCHITECTURES)}."
@@ -144,11 +148,11 @@ def _check_types(path: Path, entries: Iterable[Entry]) -> None:
 
 
 def _eos_ids(keys: Metadata) -> list[int]:
-    tokens, template = keys.array("ggml.tokens", str), keys.text("chat_template", "")
-    kinds = keys.array("ggml.token_type", int, len(tokens))
+    tokens = keys.array("ggml.tokens", str)
     ends = {end: tokens.index(end) for end in _ENDS if end in tokens}
     if "<|return|>" in ends and "<|call|>" in ends:
         ends.pop("<|end|>", None)  # In gpt-oss it ends the thinking, and the answer follows.
-    ids = [token for end, token in ends.items() if kinds[token] == _CONTROL or end in template]
     named = (keys.token_id(f"ggml.{end}_token_id", len(tokens)) for end in ("eos", "eot", "eom"))
-    return sorted({*ids, *(token for token in named if token is not None)})
+    listed = keys.array("ggml.eos_token_ids", int) if "ggml.eos_token_ids" in keys else []
+    ids = {*ends.values(), *named, *listed}
+    return sorted(token for token in ids if token is not None and 0 <= token < len(tokens))

@@ -13,11 +13,14 @@ Parameters = dict[str, Any]
 _STANDS_STILL = 1e20  # A divisor this large stops a frequency.
 
 
-def read_scaling(keys: Metadata, tensors: Mapping[str, Tensor], pairs: int) -> Parameters | None:
-    """The config's `rope_scaling`, for a RoPE with this many `pairs` of dimensions."""
-    kind = keys.text("rope.scaling.type", "linear")
-    factor_key = "rope.scaling.factor" if "rope.scaling.factor" in keys else "rope.scale_linear"
-    factor = keys.number(factor_key) if kind != "none" and keys.values.get(factor_key) else 1
+def read_scaling(
+    keys: Metadata, tensors: Mapping[str, Tensor], pairs: int, usual_factor: float | None = None
+) -> Parameters | None:
+    """The config's `rope_scaling`, for a RoPE with this many `pairs` of dimensions.
+
+    `usual_factor` is the family's, for a file that names a kind of scaling and no factor.
+    """
+    kind, factor = _kind_and_factor(keys, usual_factor)
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise keys.unsupported(f"the RoPE scaling {kind[:40]!r}")
     if any(name in tensors for name in ROPE_TENSORS):
@@ -30,15 +33,17 @@ def read_scaling(keys: Metadata, tensors: Mapping[str, Tensor], pairs: int) -> P
     if kind == "yarn" and factor != 1:
         return _yarn(keys, factor, gain)
     if gain != 1:
-        raise keys.unsupported(f"rope.scaling.attn_factor = {gain} with {kind} RoPE scaling")
+        raise keys.unsupported(f"rope.scaling.attn_factor = {gain} without YaRN or LongRoPE")
     return None if factor == 1 else {"rope_type": kind, "factor": factor}
 
 
 def read_proportional(keys: Metadata, tensors: Mapping[str, Tensor], pairs: int) -> Parameters:
     """Gemma 4 stores a divisor of 1 for each pair that turns, and a huge one for the others."""
     scaling = read_scaling(keys, tensors, pairs)
-    if scaling is None or scaling["rope_type"] != "longrope":
-        return scaling or {}
+    if scaling is None:  # As in every published model.
+        return {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+    if scaling["rope_type"] != "longrope":
+        return scaling
     divisors = scaling["long_factor"]
     turning = divisors.count(1)
     if not turning or any(divisor < _STANDS_STILL for divisor in divisors[turning:]):
@@ -48,23 +53,34 @@ def read_proportional(keys: Metadata, tensors: Mapping[str, Tensor], pairs: int)
 
 
 def original_positions(keys: Metadata) -> int:
+    """The context that the model was trained on before its RoPE was scaled."""
     return keys.size("rope.scaling.original_context_length", keys.size("context_length"))
 
 
+def _kind_and_factor(keys: Metadata, usual_factor: float | None) -> tuple[str, float]:
+    if "rope.scaling.factor" not in keys and keys.get("rope.scale_linear"):  # The earliest form.
+        return keys.text("rope.scaling.type", "linear"), keys.number("rope.scale_linear")
+    is_scaled = keys.get("rope.scaling.factor") not in (None, 0, 1)
+    # Ollama writes "default" or nothing where llama.cpp writes "none".
+    kind = keys.text("rope.scaling.type", None if is_scaled else "none")
+    if kind in ("none", "default", ""):
+        return "none", 1
+    if kind not in ("linear", "yarn") or keys.get("rope.scaling.factor") == 0:
+        return kind, 1
+    return kind, keys.number("rope.scaling.factor", usual_factor)
+
+
 def _yarn(keys: Metadata, factor: float, gain: float) -> Parameters:
-    """As in llama.cpp, yarn_attn_factor is ignored: converters fill it from unused fields."""
+    """YaRN's parameters. As in llama.cpp, the key yarn_attn_factor is ignored."""
     scaling = {
         "rope_type": "yarn",
         "factor": factor,
         "original_max_position_embeddings": original_positions(keys),
         "truncate": keys.flag("rope.scaling.yarn_truncate", True),
-        "beta_fast": keys.number("rope.scaling.yarn_beta_fast", 32),
-        "beta_slow": keys.number("rope.scaling.yarn_beta_slow", 1),
     }
-    if keys.values.get(key := "rope.scaling.yarn_log_multiplier"):
-        if gain != 1:
-            raise keys.unsupported(f"rope.scaling.attn_factor together with {key}")
-        return scaling | {"mscale": 1, "mscale_all_dim": keys.number(key)}
+    for name in ("beta_fast", "beta_slow"):
+        if keys.get(key := f"rope.scaling.yarn_{name}"):  # Ollama writes 0 for the default.
+            scaling[name] = keys.number(key)
     if gain != 1:  # Rounded, since the last bits of a logarithm differ between systems.
         scaling["attention_factor"] = round(gain * (1 + 0.1 * math.log(factor)), 9)
     return scaling
@@ -78,10 +94,12 @@ def _stored_divisors(keys: Metadata, tensors: Mapping[str, Tensor], pairs: int) 
         if name not in tensors or tensors[name].shape != (pairs,):
             raise keys.damaged(f"it has no tensor {name} of {pairs} values")
     divisors = {name: tensors[name].read_float32().tolist() for name in set(names)}
+    gain = "rope.scaling.attn_factor"
     return {
         "rope_type": "longrope",
         "short_factor": divisors[short],
         "long_factor": divisors[long],
-        "attention_factor": keys.number("rope.scaling.attn_factor", 1),
+        # Without the key, LongRoPE proper derives its gain from the two lengths.
+        "attention_factor": keys.number(gain, 1) if gain in keys or short == long else None,
         "original_max_position_embeddings": original_positions(keys),
     }
