@@ -28,10 +28,6 @@ TINY = {
 }
 
 
-def uses_bf16(engine):
-    return engine._instance.fingerprint.arithmetic.startswith("bf16")
-
-
 @pytest.mark.parametrize("name", TINY)
 def test_tiny_models(new_engine, tiny_model, name):
     folder = tiny_model(**TINY[name])
@@ -41,13 +37,10 @@ def test_tiny_models(new_engine, tiny_model, name):
         engine = new_engine(folder, precision=precision)
         errors = np.abs(engine.logits(reference.ids, last=600) - reference.logits())
 
-        # Logits spread by about 2. Rounding K and V to f16 costs 0.002; bf16 has 3 bits fewer and
-        # rounds activations too. A wrong position, mask or head costs about 1.
-        if uses_bf16(engine):
-            assert errors.mean() < 0.1
-        else:
-            assert errors.mean() < 0.005
-            assert errors.max() < 0.1
+        # Logits spread by about 2, and rounding K and V to f16 costs 0.002. A wrong position, mask
+        # or head costs about 1.
+        assert errors.mean() < 0.005
+        assert errors.max() < 0.1
 
 
 def assert_close(new_engine, folder, tokens, rope_scaling=None, kl_limit=2e-4):
@@ -58,13 +51,12 @@ def assert_close(new_engine, folder, tokens, rope_scaling=None, kl_limit=2e-4):
         if engine.fingerprint in checked:  # This CPU has one kind of arithmetic.
             continue
         checked.add(engine.fingerprint)
-        most_kl, least_same = (5e-4, 0.97) if uses_bf16(engine) else (kl_limit, 0.99)
         found = agreement(engine, reference)
         for part in {0, tokens - 700}:  # A good start must not hide a bad end.
             kl, same = found.kl[part:].mean(), found.same_top[part:].mean()
             print(f"{precision}, tokens {part} to {tokens}: KL {kl:.1e}, same top {same:.2%}")
-            assert kl <= most_kl
-            assert same >= least_same
+            assert kl <= kl_limit
+            assert same >= 0.99
 
 
 @pytest.mark.parametrize("model", ["smollm_folder", "gpt2_folder"])
@@ -100,3 +92,20 @@ def test_a_real_mixture_of_experts(new_engine):
             print(f"{precision}: KL {mean_kl(alone, theirs):.1e}, same top {same:.2%}")
             assert same >= 0.98
             assert_same_bits(together, alone[-90:])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("name", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"])
+def test_real_weights_of_other_families(new_engine, name):
+    """SmolLM3-3B needs 13 GB in float32."""
+    from huggingface_hub import snapshot_download
+
+    folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+    reference = Reference(folder, natural_ids(folder, 200))
+
+    found = agreement(new_engine(folder, threads=2, backend="native"), reference)
+
+    print(f"{name}: KL {found.kl.mean():.1e}, same top {found.same_top.mean():.2%}")
+    assert found.kl.mean() <= 1e-5
+    assert found.same_top.mean() >= 0.99

@@ -1,4 +1,4 @@
-"""Quantises a model with each format's own library: `python makers.py FORMAT MODEL OUT`.
+"""Quantises a model with each format's own library: the arguments are FORMAT MODEL OUT.
 
 It writes OUT/packed, and OUT/floats with the same weights as that library decodes them. It runs in
 an environment that has those libraries, and imports nothing of kvgrove.

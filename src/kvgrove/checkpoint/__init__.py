@@ -1,4 +1,4 @@
-"""Finds a model's files, reads its weights, and says which model it is."""
+"""Finds a model's files, reads its weights, and computes its fingerprint."""
 
 from kvgrove.checkpoint.gguf.reader import GgufCheckpoint
 from kvgrove.checkpoint.reader import open_checkpoint

@@ -1,4 +1,4 @@
-"""What cached state is valid for. A name or a path is never part of it."""
+"""The fingerprint: a hash of all that decides a model's logits, and never of a name or a path."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -14,15 +14,12 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
-def read_text(path: Path, errors: str = "strict") -> str:
-    """Read a file in any Unicode encoding that an editor may have saved it in."""
+def read_text(path: Path) -> str:
+    """Read a UTF-8 file, with or without a byte order mark."""
     try:
-        stored = path.read_bytes()
-        return stored.decode(json.detect_encoding(stored), errors)
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+        return _read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ModelError(f"{path} is damaged, or not Unicode text. Save it as UTF-8.") from error
+        raise ModelError(f"{path} is damaged, or not UTF-8 text. Save it as UTF-8.") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -30,10 +27,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise ModelError(f"{path} is missing. Give the folder that holds the model's files.")
     try:
-        value = json.loads(read_text(path, "surrogatepass"))
+        value = json.loads(_read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise ModelError(
-            f"{path} is damaged: it is not valid JSON ({error}). Correct it or download it again."
+            f"{path} is damaged: it is not valid JSON ({error}). Correct it and save it as "
+            "UTF-8, or download it again."
         ) from error
     if not isinstance(value, dict):
         raise ModelError(f"{path} is damaged: it holds no JSON object. Download it again.")
@@ -74,7 +72,7 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def no_weights_error(folder: Path) -> ModelError:
-    """Tell weights in another format from no weights at all."""
+    """The error for a folder without safetensors. It names any weights in another format."""
     for found in folder.glob("*.gguf"):
         return ModelError(f"{folder / WEIGHTS} is missing. For GGUF, give a file: {found}")
     for pattern in ("pytorch_model*.bin", "*.pth", "*.onnx", "*.h5", "*.msgpack"):
@@ -87,6 +85,13 @@ def no_weights_error(folder: Path) -> ModelError:
         f"The weights are missing from {folder}: it has neither {WEIGHTS} nor {WEIGHTS_INDEX}. "
         "Download the whole model."
     )
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def _is_file_name(value: object) -> bool:

@@ -13,7 +13,9 @@ Quantized = Literal[
 ]  # fmt: skip
 
 
-class Block(NamedTuple):
+class BlockFormat(NamedTuple):
+    """How many weights a block holds, and its bytes as a NumPy record."""
+
     values: int
     layout: np.dtype[np.void]
 
@@ -33,18 +35,18 @@ _FIFTH_BITS = ("high", "<u2", (2,))
 _SIX_BIT_FACTORS = ("factors", "u1", (3, 4))
 _PAIRED_NIBBLES = ("low", "<u4", (4, 2, 4))
 
-BLOCKS: dict[str, Block] = {
-    "q8_0": Block(32, np.dtype([_SCALE, ("low", "<u4", (8,))])),
-    "q4_0": Block(32, np.dtype([_SCALE, _NIBBLES])),
-    "q4_1": Block(32, np.dtype([_SCALE_AND_OFFSET, _NIBBLES])),
-    "q5_0": Block(32, np.dtype([_SCALE, _FIFTH_BITS, _NIBBLES])),
-    "q5_1": Block(32, np.dtype([_SCALE_AND_OFFSET, _FIFTH_BITS, _NIBBLES])),
-    "q4_k": Block(256, np.dtype([_SCALE_AND_OFFSET, _SIX_BIT_FACTORS, _PAIRED_NIBBLES])),
-    "q5_k": Block(
+BLOCKS: dict[str, BlockFormat] = {
+    "q8_0": BlockFormat(32, np.dtype([_SCALE, ("low", "<u4", (8,))])),
+    "q4_0": BlockFormat(32, np.dtype([_SCALE, _NIBBLES])),
+    "q4_1": BlockFormat(32, np.dtype([_SCALE_AND_OFFSET, _NIBBLES])),
+    "q5_0": BlockFormat(32, np.dtype([_SCALE, _FIFTH_BITS, _NIBBLES])),
+    "q5_1": BlockFormat(32, np.dtype([_SCALE_AND_OFFSET, _FIFTH_BITS, _NIBBLES])),
+    "q4_k": BlockFormat(256, np.dtype([_SCALE_AND_OFFSET, _SIX_BIT_FACTORS, _PAIRED_NIBBLES])),
+    "q5_k": BlockFormat(
         256,
         np.dtype([_SCALE_AND_OFFSET, _SIX_BIT_FACTORS, ("high", "<u4", (8,)), _PAIRED_NIBBLES]),
     ),
-    "q6_k": Block(
+    "q6_k": BlockFormat(
         256,
         np.dtype(
             [
@@ -55,15 +57,17 @@ BLOCKS: dict[str, Block] = {
             ]
         ),
     ),
-    "q2_k": Block(256, np.dtype([_bytes("factors", 16), _words("low", 16), _SCALE_AND_OFFSET])),
-    "q3_k": Block(
+    "q2_k": BlockFormat(
+        256, np.dtype([_bytes("factors", 16), _words("low", 16), _SCALE_AND_OFFSET])
+    ),
+    "q3_k": BlockFormat(
         256, np.dtype([_words("high", 8), _words("low", 16), _bytes("factors", 12), _SCALE])
     ),
-    "iq4_nl": Block(32, np.dtype([_SCALE, _NIBBLES])),
-    "iq4_xs": Block(256, np.dtype([_SCALE, _bytes("factors", 6), _words("low", 32)])),
-    "mxfp4": Block(32, np.dtype([_bytes("exponent", 1), _NIBBLES])),
-    "iq3_xxs": Block(256, np.dtype([_SCALE, _bytes("entries", 64), _words("signs", 8)])),
-    "iq3_s": Block(
+    "iq4_nl": BlockFormat(32, np.dtype([_SCALE, _NIBBLES])),
+    "iq4_xs": BlockFormat(256, np.dtype([_SCALE, _bytes("factors", 6), _words("low", 32)])),
+    "mxfp4": BlockFormat(32, np.dtype([_bytes("exponent", 1), _NIBBLES])),
+    "iq3_xxs": BlockFormat(256, np.dtype([_SCALE, _bytes("entries", 64), _words("signs", 8)])),
+    "iq3_s": BlockFormat(
         256, np.dtype([_SCALE, _bytes("entries", 72), _words("signs", 8), _bytes("factors", 4)])
     ),
 }

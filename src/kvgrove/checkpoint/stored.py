@@ -44,7 +44,7 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
         self._layouts: dict[str, type[Layout]] = {}
         self._adds_one = False  # MLX has added 1 to the gains of a Qwen hybrid's norms.
         self._files: list[WeightsFile] = []
-        self._homes: dict[str, WeightsFile] = {}
+        self._file_of: dict[str, WeightsFile] = {}
         self._tensors: dict[str, Tensor] = {}
         try:
             self._open(path)
@@ -56,11 +56,11 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
         self.close()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._homes or name in self._layouts
+        return name in self._file_of or name in self._layouts
 
     @property
     def names(self) -> list[str]:
-        return sorted({*self._homes, *self._layouts})
+        return sorted({*self._file_of, *self._layouts})
 
     def tensor(self, name: str) -> Tensor:
         if name not in self._tensors:
@@ -103,10 +103,12 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
             self._files.append(WeightsFile(path))
         if not self._files:
             raise no_weights_error(folder)
-        self._find_homes(read_index(folder) if len(self._files) > 1 else {})
-        self.stored_names = renaming.usual_names(self._homes)
-        self._homes = {name: self._homes[stored] for name, stored in self.stored_names.items()}
-        entries = {name: self._homes[name].entries[old] for name, old in self.stored_names.items()}
+        self._find_files(read_index(folder) if len(self._files) > 1 else {})
+        self.stored_names = renaming.usual_names(self._file_of)
+        self._file_of = {name: self._file_of[stored] for name, stored in self.stored_names.items()}
+        entries = {
+            name: self._file_of[name].entries[old] for name, old in self.stored_names.items()
+        }
         self._adds_one = any(
             ".linear_attn." in name and renaming.is_mlx_convolution(name, entry.shape)
             for name, entry in entries.items()
@@ -121,7 +123,7 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
         if name not in self.stored_names:
             return None
         kind = GainPlusOne if self._adds_one and renaming.is_mlx_gain(name) else Tensor
-        tensor = kind(self.stored_names[name], self._homes[name], types)
+        tensor = kind(self.stored_names[name], self._file_of[name], types)
         tensor.name = name  # A prefix then leaves the fingerprint as it is.
         if renaming.is_mlx_convolution(name, tensor.shape):
             tensor.shape = (tensor.shape[0], 1, tensor.shape[1])
@@ -136,16 +138,16 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
             + f". Check that they belong to its {CONFIG}."
         )
 
-    def _find_homes(self, index: Mapping[str, str]) -> None:
-        """Give each tensor its file. `index` decides where a reused shard has an old copy."""
+    def _find_files(self, index: Mapping[str, str]) -> None:
+        """Find each tensor's file. Where two shards hold one tensor, `index` decides."""
         for file in self._files:
             own = file.path.name
-            self._homes |= {name: file for name in file.entries if index.get(name) == own}
-        assigned = set(self._homes)
+            self._file_of |= {name: file for name in file.entries if index.get(name) == own}
+        assigned = set(self._file_of)
         for file in self._files:
             for name in file.entries:
-                if name not in assigned and self._homes.setdefault(name, file) is not file:
+                if name not in assigned and self._file_of.setdefault(name, file) is not file:
                     raise ModelError(
                         f"The weights are damaged: tensor {name!r} is in both "
-                        f"{self._homes[name].path} and {file.path.name}. Download the model again."
+                        f"{self._file_of[name].path} and {file.path.name}. Download it again."
                     )

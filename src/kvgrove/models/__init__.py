@@ -21,7 +21,7 @@ from kvgrove.models.qwen3 import Qwen3, Qwen3Vl
 from kvgrove.models.qwen3_moe import Qwen3Moe
 from kvgrove.models.qwen3_next import Qwen3Next, Qwen35, Qwen35Moe
 from kvgrove.models.rope import RopeScaling
-from kvgrove.models.settings import Settings
+from kvgrove.models.settings import ConfigFields
 from kvgrove.models.smollm3 import SmolLm3
 
 _DECODERS: dict[str, type[Llama]] = {
@@ -72,7 +72,7 @@ def build_model(
     `context_size` fixes the regime of a RoPE that depends on the length.
     """
     scaling = RopeScaling(rope_scaling, context_size)
-    family, settings = _text_model(Settings(config), tensors)
+    family, settings = _text_model(ConfigFields(config), tensors)
     settings.used["model_type"] = family
     if family == "gpt2":
         model = gpt2.build(settings, tensors, scaling)
@@ -86,13 +86,13 @@ def build_model(
     return model
 
 
-def _text_model(config: Settings, tensors: Container[str]) -> tuple[str, Settings]:
+def _text_model(config: ConfigFields, tensors: Container[str]) -> tuple[str, ConfigFields]:
     """The family and the config of the model, or of the text model in a multimodal one."""
     family, text = config.fields.get("model_type"), config
     if isinstance(family, str) and family in _WRAPPERS:
         wrapper, (family, ties) = family, _WRAPPERS[family]
         if isinstance(fields := config.fields.get("text_config"), Mapping):
-            text = Settings(fields)
+            text = ConfigFields(fields)
             if wrapper == "mistral3":  # It wraps several families.
                 family = fields.get("model_type", family)
             says_nothing = "tie_word_embeddings" not in fields
@@ -112,7 +112,7 @@ def _text_model(config: Settings, tensors: Container[str]) -> tuple[str, Setting
     return family, text
 
 
-def _check_common_fields(config: Settings, family: str) -> None:
+def _check_common_fields(config: ConfigFields, family: str) -> None:
     """Refuse the fields that change the forward pass of any family."""
     if config.fields.get("is_causal") not in (None, True):
         raise config.wrong("is_causal", "true, as state is cached only for causal attention")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvgrove.models import ops
 from kvgrove.models.ops import Matrix, Part, Vector
-from kvgrove.models.settings import Settings
+from kvgrove.models.settings import ConfigFields
 
 ROUTER = "router"
 
@@ -49,7 +49,7 @@ class Mixture:
         )
 
 
-def read_mixture(config: Settings, count: str, top_k: str, inner: str) -> Mixture:
+def read_mixture(config: ConfigFields, count: str, top_k: str, inner: str) -> Mixture:
     """The arguments name the fields of the config."""
     experts = config.size(count, most=ops.MOST_EXPERTS)
     chosen = config.size(top_k, most=experts)

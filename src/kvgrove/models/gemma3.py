@@ -7,7 +7,7 @@ from kvgrove.models.layer_types import FULL, SLIDING, all_but_every, read_window
 from kvgrove.models.llama import Llama
 from kvgrove.models.ops import RESIDUAL, Op, Slice
 from kvgrove.models.rope import RopeScaling, own_parameters, read_rope
-from kvgrove.models.settings import Settings
+from kvgrove.models.settings import ConfigFields
 
 
 class Gemma(Llama):
@@ -49,7 +49,7 @@ class Gemma3(Gemma):
     }
     norm_offset = 1
 
-    def __init__(self, config: Settings, tensors: Container[str], scaling: RopeScaling) -> None:
+    def __init__(self, config: ConfigFields, tensors: Container[str], scaling: RopeScaling) -> None:
         self._local_parameters = None
         if FULL in (by_type := own_parameters(config.with_fields(rope_scaling=None))):
             self._local_parameters = by_type.get(SLIDING)

@@ -16,7 +16,7 @@ from kvgrove.models.layer_types import FULL, SLIDING, all_but_every, read_layer_
 from kvgrove.models.llama import read_head_shape
 from kvgrove.models.ops import RESIDUAL, Matrix, Op, Part, Slice, Vector
 from kvgrove.models.rope import Rope, RopeScaling, own_parameters, read_rope
-from kvgrove.models.settings import Settings
+from kvgrove.models.settings import ConfigFields
 
 _ROPES: Mapping[str, Any] = {
     SLIDING: {"rope_theta": 1e4},
@@ -39,7 +39,7 @@ class Gemma4(Gemma):
         "tie_word_embeddings": True,
     }
 
-    def __init__(self, config: Settings, tensors: Container[str], scaling: RopeScaling) -> None:
+    def __init__(self, config: ConfigFields, tensors: Container[str], scaling: RopeScaling) -> None:
         self._rope_parameters = own_parameters(config) or _ROPES
         if not all(isinstance(self._rope_parameters.get(kind), Mapping) for kind in _ROPES):
             raise config.wrong("rope_parameters", f"an object with {FULL} and {SLIDING}")
@@ -201,7 +201,7 @@ class Gemma4Unified(Gemma4):
 
 
 def _read_rope(
-    config: Settings, own: Mapping[str, Any], head_dim: int, scaling: RopeScaling
+    config: ConfigFields, own: Mapping[str, Any], head_dim: int, scaling: RopeScaling
 ) -> Rope:
     """Proportional RoPE has the frequencies of a whole head, of which the slow ones stand still."""
     if own.get("rope_type", own.get("type")) != "proportional":

@@ -7,7 +7,7 @@ from kvgrove.errors import InvalidRequest
 from kvgrove.models import ops
 from kvgrove.models.ops import LOGITS, RESIDUAL, Matrix, Op, Part, Vector
 from kvgrove.models.rope import RopeScaling
-from kvgrove.models.settings import Settings
+from kvgrove.models.settings import ConfigFields
 
 ALIASES = {
     "hidden_size": "n_embd",
@@ -17,7 +17,7 @@ ALIASES = {
 }
 
 
-def build(config: Settings, tensors: Container[str], scaling: RopeScaling) -> ops.Model:
+def build(config: ConfigFields, tensors: Container[str], scaling: RopeScaling) -> ops.Model:
     if scaling.parameters is not None:
         raise InvalidRequest("rope_scaling does not apply: GPT-2 has a learned table of positions.")
     config = config.with_aliases(ALIASES)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from kvgrove.models.settings import Settings
+from kvgrove.models.settings import ConfigFields
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
-def read_layer_types(config: Settings, other: str, usual: Sequence[bool]) -> list[bool]:
+def read_layer_types(config: ConfigFields, other: str, usual: Sequence[bool]) -> list[bool]:
     """For each layer, whether it is of the kind `other`, and not full attention."""
     if (kinds := config.fields.get("layer_types")) is None:
         return list(usual)
@@ -19,8 +19,13 @@ def read_layer_types(config: Settings, other: str, usual: Sequence[bool]) -> lis
     return [kind == other for kind in kinds]
 
 
-def read_windows(config: Settings, usual: Sequence[bool], listed: bool = True) -> list[int | None]:
-    """Each layer's window. Those that slide are in `layer_types` if `listed`, or else `usual`."""
+def read_windows(
+    config: ConfigFields, usual: Sequence[bool], listed: bool = True
+) -> list[int | None]:
+    """Each layer's window, or None for full attention.
+
+    `usual` says which layers slide. If `listed`, the config's `layer_types` may say otherwise.
+    """
     if config.fields.get("sliding_window") is None:
         return [None] * len(usual)
     sliding = read_layer_types(config, SLIDING, usual) if listed else usual
@@ -30,5 +35,5 @@ def read_windows(config: Settings, usual: Sequence[bool], listed: bool = True) -
 
 
 def all_but_every(period: int, layers: range) -> list[bool]:
-    """True, but for the last layer of each `period`."""
+    """A flag for each layer, which is false for the last layer of each `period`."""
     return [(layer + 1) % period != 0 for layer in layers]

@@ -11,7 +11,7 @@ from kvgrove.checkpoint.renaming import ROOTS
 from kvgrove.models import ops
 from kvgrove.models.ops import LOGITS, RESIDUAL, Matrix, Op, Part, Slice, Vector
 from kvgrove.models.rope import Rope, RopeScaling, own_parameters, read_rope
-from kvgrove.models.settings import Settings
+from kvgrove.models.settings import ConfigFields
 
 
 class Llama:
@@ -29,7 +29,7 @@ class Llama:
     embedding_scale = residual_scale = logits_scale = 1.0
     softcap: float | None = None
 
-    def __init__(self, config: Settings, tensors: Container[str], scaling: RopeScaling) -> None:
+    def __init__(self, config: ConfigFields, tensors: Container[str], scaling: RopeScaling) -> None:
         if self.default_rope and not own_parameters(config):
             config = config.with_fields(rope_parameters=self.default_rope)
         self.config = config = config.with_aliases(self.aliases).with_defaults(**self.defaults)
@@ -154,7 +154,7 @@ def linear_weights(
     return parts, biases
 
 
-def read_head_shape(config: Settings, heads: int, hidden: int) -> tuple[int, int]:
+def read_head_shape(config: ConfigFields, heads: int, hidden: int) -> tuple[int, int]:
     """The number of heads of keys and values, and the size of a head."""
     kv_heads = config.size("num_key_value_heads", heads)
     head_dim = config.size("head_dim", hidden // heads)

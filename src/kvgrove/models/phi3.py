@@ -6,7 +6,7 @@ from kvgrove.models.layer_types import read_windows
 from kvgrove.models.llama import Llama
 from kvgrove.models.ops import Op, Slice
 from kvgrove.models.rope import RopeScaling, own_parameters
-from kvgrove.models.settings import Settings
+from kvgrove.models.settings import ConfigFields
 
 _EARLY_NAMES_OF_LONG_ROPE = ("su", "yarn")
 
@@ -19,7 +19,7 @@ class Phi3(Llama):
     }
     partial_rope = True
 
-    def __init__(self, config: Settings, tensors: Container[str], scaling: RopeScaling) -> None:
+    def __init__(self, config: ConfigFields, tensors: Container[str], scaling: RopeScaling) -> None:
         own = own_parameters(config)
         if (own.get("rope_type") or own.get("type")) in _EARLY_NAMES_OF_LONG_ROPE:
             config = config.with_fields(rope_scaling={**own, "rope_type": "longrope"})

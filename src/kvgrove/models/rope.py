@@ -13,14 +13,14 @@ from typing import Any
 from kvgrove.checkpoint.fingerprint import digest
 from kvgrove.errors import InvalidRequest
 from kvgrove.models.maths import log, power
-from kvgrove.models.settings import Settings
+from kvgrove.models.settings import ConfigFields
 
 _MOST_POSITIONS = 2**24  # A float32 holds every position up to here.
 
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """What the caller asked for. `parameters` replace the model's own scaling."""
+    """The caller's `rope_scaling`, which replaces the model's own, and `context_size`."""
 
     parameters: Mapping[str, Any] | None = None
     context_size: int | None = None
@@ -28,8 +28,10 @@ class RopeScaling:
 
 @dataclass(frozen=True)
 class Rope:
+    """A RoPE after scaling: its frequencies, and a description for the fingerprint."""
+
     frequencies: tuple[float, ...]
-    context_size: int  # The most that it allows.
+    context_size: int  # The longest sequence that these frequencies serve.
     description: str
     scale: float = 1  # Of queries and of keys.
 
@@ -40,7 +42,7 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class _Plain:
+class _UnscaledRope:
     """RoPE before scaling."""
 
     theta: float
@@ -54,7 +56,8 @@ class _Plain:
         return tuple(power(self.theta, -i, self.dim) for i in range(0, self.dim, 2))
 
 
-def own_parameters(config: Settings) -> Mapping[str, Any]:
+def own_parameters(config: ConfigFields) -> Mapping[str, Any]:
+    """The config's RoPE parameters, under either of their names."""
     form = "rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters"
     own = config.fields.get(form) or {}
     if not isinstance(own, Mapping):
@@ -62,11 +65,13 @@ def own_parameters(config: Settings) -> Mapping[str, Any]:
     return own
 
 
-def read_rope(config: Settings, head_dim: int, scaling: RopeScaling, partial: bool = False) -> Rope:
-    """A model's RoPE, as `scaling` changes it. Only with `partial` may it turn part of a head."""
+def read_rope(
+    config: ConfigFields, head_dim: int, scaling: RopeScaling, partial: bool = False
+) -> Rope:
+    """A model's RoPE, as `scaling` changes it. `partial` allows one that turns part of a head."""
     own, override = own_parameters(config), scaling.parameters
-    # Another Settings keeps these out of `config.used`: both forms are then the same model.
-    base = Settings({**config.fields, **own})
+    # Another ConfigFields keeps these out of `config.used`: both forms are then the same model.
+    base = ConfigFields({**config.fields, **own})
     if base.fields.get("rope_theta", 1) is None:
         raise base.wrong("rope_theta", "a positive number")
     share = base.number("partial_rotary_factor", 1)
@@ -76,14 +81,16 @@ def read_rope(config: Settings, head_dim: int, scaling: RopeScaling, partial: bo
     if dim % 2 or not 0 < dim <= head_dim:
         raise base.wrong("partial_rotary_factor", f"a share of {head_dim} that is even")
     positions = base.size("max_position_embeddings", 2048, _MOST_POSITIONS)
-    asked = base if override is None else Settings(override, "rope_scaling", InvalidRequest)
+    asked = base if override is None else ConfigFields(override, "rope_scaling", InvalidRequest)
     theta = asked.number("rope_theta", base.number("rope_theta", 10000))
     if theta <= 1:
         raise asked.wrong("rope_theta", "above 1")
     name = "original_max_position_embeddings"
     # Where the config has it both beside the RoPE parameters and among them, the first counts.
-    stated = Settings(config.fields) if override is None and config.fields.get(name) else asked
-    plain = _Plain(theta, dim, positions, stated.size(name, positions, _MOST_POSITIONS), scaling)
+    stated = ConfigFields(config.fields) if override is None and config.fields.get(name) else asked
+    plain = _UnscaledRope(
+        theta, dim, positions, stated.size(name, positions, _MOST_POSITIONS), scaling
+    )
 
     given = own if override is None else override
     kind = given.get("rope_type") or given.get("type")
@@ -105,20 +112,20 @@ def read_rope(config: Settings, head_dim: int, scaling: RopeScaling, partial: bo
     )
 
 
-def _unstretched_length(kind: str, plain: _Plain, scaling: Settings) -> int | None:
+def _unstretched_length(kind: str, plain: _UnscaledRope, scaling: ConfigFields) -> int | None:
     """The length past which the frequencies change, or None if they never do."""
     if kind == "longrope" and scaling.get("short_factor") != scaling.get("long_factor"):
         return plain.original
     return plain.positions if kind == "dynamic" else None
 
 
-def _linear(plain: _Plain, scaling: Settings) -> Rope:
+def _linear(plain: _UnscaledRope, scaling: ConfigFields) -> Rope:
     factor = _factor(scaling)
     frequencies = tuple(frequency / factor for frequency in plain.frequencies)
     return Rope(frequencies, int(plain.positions * factor), f"x{factor!r}")
 
 
-def _dynamic(plain: _Plain, scaling: Settings) -> Rope:
+def _dynamic(plain: _UnscaledRope, scaling: ConfigFields) -> Rope:
     factor = _factor(scaling)
     most = min(int(plain.positions * factor), _MOST_POSITIONS)
     length = max(min(plain.scaling.context_size or most, most), plain.positions)
@@ -127,7 +134,7 @@ def _dynamic(plain: _Plain, scaling: Settings) -> Rope:
     return Rope(replace(plain, theta=theta).frequencies, most, f"x{factor!r} at {length}")
 
 
-def _llama3(plain: _Plain, scaling: Settings) -> Rope:
+def _llama3(plain: _UnscaledRope, scaling: ConfigFields) -> Rope:
     factor = _factor(scaling)
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
     if high <= low:
@@ -141,7 +148,7 @@ def _llama3(plain: _Plain, scaling: Settings) -> Rope:
     return Rope(frequencies, most, f"x{factor!r} ({low!r} to {high!r} turns in {plain.original})")
 
 
-def _yarn(plain: _Plain, scaling: Settings) -> Rope:
+def _yarn(plain: _UnscaledRope, scaling: ConfigFields) -> Rope:
     factor = _factor(scaling, plain.positions / plain.original)
 
     def pair_with(turns: float) -> float:
@@ -169,7 +176,7 @@ def _yarn(plain: _Plain, scaling: Settings) -> Rope:
     return Rope(frequencies, int(plain.original * factor), description, scale)
 
 
-def _longrope(plain: _Plain, scaling: Settings) -> Rope:
+def _longrope(plain: _UnscaledRope, scaling: ConfigFields) -> Rope:
     factor = _factor(scaling, plain.positions / plain.original)
     most = max(plain.positions, int(plain.original * factor))
     regime = "long" if (plain.scaling.context_size or most) > plain.original else "short"
@@ -180,7 +187,7 @@ def _longrope(plain: _Plain, scaling: Settings) -> Rope:
     return Rope(frequencies, most, f"{digest(repr(divisors))[:32]} (scale {scale!r})", scale)
 
 
-_SCALINGS: dict[str, Callable[[_Plain, Settings], Rope]] = {
+_SCALINGS: dict[str, Callable[[_UnscaledRope, ConfigFields], Rope]] = {
     "linear": _linear,
     "dynamic": _dynamic,
     "llama3": _llama3,
@@ -189,7 +196,7 @@ _SCALINGS: dict[str, Callable[[_Plain, Settings], Rope]] = {
 }
 
 
-def _factor(scaling: Settings, default: float | None = None) -> float:
+def _factor(scaling: ConfigFields, default: float | None = None) -> float:
     factor = scaling.number("factor", default and max(default, 1))
     if factor < 1:
         raise scaling.wrong("factor", "at least 1")

@@ -21,7 +21,7 @@ class Unsupported(ModelError):
     """The model may be sound, but the native backend cannot run it."""
 
 
-class Settings(TypedValues):
+class ConfigFields(TypedValues):
     """The fields of a config. What `used` holds goes into the fingerprint."""
 
     def __init__(
@@ -35,7 +35,7 @@ class Settings(TypedValues):
         self._error = error
 
     def optional_number(self, name: str) -> float | None:
-        """A positive number, or None if it is missing, null or 0 and so not in the fingerprint."""
+        """A positive number, or None if the field is missing, null or 0."""
         return self.number(name) if self.fields.get(name) else None
 
     def indices(self, name: str, default: Iterable[int]) -> list[int]:
@@ -60,24 +60,24 @@ class Settings(TypedValues):
         self.used[name] = [float(value) for value in values]
         return [float(value) for value in values]
 
-    def with_defaults(self, **defaults: object) -> "Settings":
-        """The same fields and record of use, with a family's defaults for missing ones."""
+    def with_defaults(self, **defaults: object) -> "ConfigFields":
+        """A copy with a family's defaults for missing fields. It shares `used`."""
         return self.with_fields(**{**defaults, **self.fields})
 
-    def with_fields(self, /, **fields: object) -> "Settings":
-        """The same record of use, with these fields changed."""
-        settings = Settings({**self.fields, **fields}, self._source, self._error)
+    def with_fields(self, /, **fields: object) -> "ConfigFields":
+        """A copy with these fields changed. It shares `used`."""
+        settings = ConfigFields({**self.fields, **fields}, self._source, self._error)
         settings.used = self.used
         return settings
 
-    def with_aliases(self, aliases: Mapping[str, str]) -> "Settings":
-        """Each key is another name for a field. Where a config has both, the key counts."""
+    def with_aliases(self, aliases: Mapping[str, str]) -> "ConfigFields":
+        """A copy in which each alias (a key) gives its value to the field that it stands for."""
         given = (alias for alias in aliases if self.fields.get(alias) is not None)
         return self.with_fields(**{aliases[alias]: self.fields[alias] for alias in given})
 
-    def unrecorded(self) -> "Settings":
-        """The same fields, for what the fingerprint holds in another form."""
-        return Settings(self.fields, self._source, self._error)
+    def unrecorded(self) -> "ConfigFields":
+        """A copy whose reads stay out of the fingerprint, which has them in another form."""
+        return ConfigFields(self.fields, self._source, self._error)
 
     def activation(self, name: str, default: str) -> Activation:
         value = self.get(name, default)
@@ -93,3 +93,6 @@ class Settings(TypedValues):
     def unsupported(self, what: str, supported: str) -> Error:
         error = Unsupported if self._error is ModelError else self._error
         return error(f"In {self._source}, {what} is unsupported. Supported: {supported}.")
+
+
+Settings = ConfigFields

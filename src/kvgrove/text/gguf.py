@@ -112,7 +112,7 @@ def _sentence_pieces(keys: Metadata, vocabulary: _StoredVocabulary) -> tuple[Def
 
 
 def _letter_pairs(keys: Metadata, vocabulary: _StoredVocabulary) -> tuple[Definition, bool]:
-    """Gemma 4's: SentencePiece's letters, with listed merges and no space before the text."""
+    """Gemma 4's tokenizer: SentencePiece's letters, listed merges, and no space first."""
     return _with_byte_fallback(vocabulary, _listed_merges(keys, vocabulary), False), True
 
 
@@ -172,7 +172,7 @@ def _replace(old: str, new: str) -> Definition:
 
 
 def _added_tokens(vocabulary: _StoredVocabulary, swallow_space: bool) -> list[Definition]:
-    """Phi-3's take the white space after them, which GGUF has no field for."""
+    """The tokens that are matched whole. GGUF cannot say that Phi-3's take the space after them."""
     return [
         {
             "id": index,

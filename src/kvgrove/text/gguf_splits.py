@@ -1,9 +1,11 @@
-"""How each pre-tokenizer that GGUF names cuts text into words, in its model's own terms."""
+"""How each pre-tokenizer that GGUF names cuts text into words, as steps of a `tokenizer.json`."""
 
 from typing import Any, NamedTuple
 
 
-class Rules(NamedTuple):
+class PreTokenizer(NamedTuple):
+    """The steps that cut text into words, and the settings that go with them."""
+
     steps: tuple[dict[str, Any], ...]
     whole_words: bool = False  # A word that is a token is taken without merging.
     adds_bos: bool = False  # Where the file does not say.
@@ -11,7 +13,7 @@ class Rules(NamedTuple):
 
 
 def byte_level(*, split: bool) -> dict[str, Any]:
-    """With `split`, it also cuts words as GPT-2 does."""
+    """The step that turns text into bytes. With `split`, it first cuts words as GPT-2 does."""
     return {
         "type": "ByteLevel",
         "add_prefix_space": False,
@@ -36,21 +38,23 @@ _SIGNS, _SIGNS_OR_PATH = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n
 _MARKED_WORD, _UNMARKED_SIGNS = _LEAD + r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
 
 _GPT2 = (byte_level(split=True),)
-_SINGLE_DIGITS = Rules(({"type": "Digits", "individual_digits": True}, *_GPT2))
+_SINGLE_DIGITS = PreTokenizer(({"type": "Digits", "individual_digits": True}, *_GPT2))
 _GPT4 = _split(_ENDING, _WORD, _DIGITS, _SIGNS)
 _GPT4O = _split(*(f"{word}{_ENDING}?" for word in _CASED_WORDS), _DIGITS, _SIGNS_OR_PATH)
-_LLAMA3 = Rules(_GPT4, whole_words=True, adds_bos=True)
-_QWEN2 = Rules(_split(_ENDING, _WORD, _DIGIT, _SIGNS), composes=True)
-_TEKKEN = Rules(_split(*_CASED_WORDS, _DIGIT, _SIGNS_OR_PATH), whole_words=True, adds_bos=True)
+_LLAMA3 = PreTokenizer(_GPT4, whole_words=True, adds_bos=True)
+_QWEN2 = PreTokenizer(_split(_ENDING, _WORD, _DIGIT, _SIGNS), composes=True)
+_TEKKEN = PreTokenizer(
+    _split(*_CASED_WORDS, _DIGIT, _SIGNS_OR_PATH), whole_words=True, adds_bos=True
+)
 
 PRE_TOKENIZERS = {
-    "gpt-2": Rules(_GPT2),
+    "gpt-2": PreTokenizer(_GPT2),
     **dict.fromkeys(("smollm", "refact", "starcoder"), _SINGLE_DIGITS),  # Granite 3 too.
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2", "falcon3"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
-    "qwen35": Rules(_split(_ENDING, _MARKED_WORD, _DIGIT, _UNMARKED_SIGNS), composes=True),
-    "dbrx": Rules(_GPT4),  # OLMo 2 and Phi-4.
-    "smaug-bpe": Rules(_GPT4, whole_words=True),  # SmolLM3, with Llama 3's vocabulary.
-    "gpt-4o": Rules(_GPT4O),  # Phi-4 mini and gpt-oss.
+    "qwen35": PreTokenizer(_split(_ENDING, _MARKED_WORD, _DIGIT, _UNMARKED_SIGNS), composes=True),
+    "dbrx": PreTokenizer(_GPT4),  # OLMo 2 and Phi-4.
+    "smaug-bpe": PreTokenizer(_GPT4, whole_words=True),  # SmolLM3, with Llama 3's vocabulary.
+    "gpt-4o": PreTokenizer(_GPT4O),  # Phi-4 mini and gpt-oss.
     **dict.fromkeys(("tekken", "pixtral"), _TEKKEN),
 }

@@ -1,4 +1,4 @@
-"""Gives a twin other RoPE scaling, and holds the kinds that depend on length to one regime."""
+"""Sets a transformers model's RoPE scaling, and keeps it from changing with a prompt's length."""
 
 import contextlib
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import torch
 from kvgrove.backends.transformers.twin import Module, replace_module
 from kvgrove.errors import InvalidRequest
 from kvgrove.models.rope import RopeScaling, read_rope
-from kvgrove.models.settings import Settings, Unsupported
+from kvgrove.models.settings import ConfigFields, Unsupported
 
 _SCALED_LAYERS = "full_attention"  # Where a model has RoPE for each kind of layer.
 _ORIGINAL = "original_max_position_embeddings"
@@ -17,7 +17,7 @@ _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
 
 
 class _FixedRegime(torch.nn.Module):  # type: ignore[misc]
-    """Shows the module a last position too, so that a cached key never goes stale."""
+    """A RoPE module that always sees the context's last position, so its frequencies stay fixed."""
 
     def __init__(self, rotary: Module, context_size: int) -> None:
         super().__init__()
@@ -33,13 +33,15 @@ def read_positions(
     config: Any, head_dim: int, override: Mapping[str, Any] | None, context_size: int | None
 ) -> tuple[int, str]:
     """The longest sequence that the model allows, and its RoPE in words."""
-    settings = Settings({"max_position_embeddings": getattr(config, "max_position_embeddings", 0)})
+    settings = ConfigFields(
+        {"max_position_embeddings": getattr(config, "max_position_embeddings", 0)}
+    )
     if not (own := _scaled_parameters(config)):
         if override is not None:
             raise InvalidRequest(f"A {config.model_type} model has no RoPE. Omit rope_scaling.")
         return settings.size("max_position_embeddings", most=2**31), "none"
     with contextlib.suppress(Unsupported):  # A kind that only transformers knows.
-        fields = Settings({**settings.fields, "rope_parameters": own})
+        fields = ConfigFields({**settings.fields, "rope_parameters": own})
         rope = read_rope(fields, head_dim, RopeScaling(override, context_size), partial=True)
         return rope.context_size, rope.description
     if override is not None:

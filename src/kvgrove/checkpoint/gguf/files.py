@@ -14,7 +14,7 @@ _MTP = re.compile(r"(?<![a-z])mtp(?![a-z])", re.IGNORECASE)
 
 
 def is_gguf(path: Path) -> bool:
-    """Whether a file is GGUF: by its name or, as Ollama's have no suffix, its first bytes."""
+    """Whether a file is GGUF, by its suffix or by its first bytes. Ollama's have no suffix."""
     if path.suffix.lower() == ".gguf":
         return not path.is_dir()
     if not path.is_file():
@@ -32,7 +32,7 @@ def all_parts(path: SomePath) -> list[SomePath]:
 
 
 def model_files(files: Iterable[str]) -> list[str]:
-    """One name for each model: a split one once, and no file that only goes beside one."""
+    """The GGUF models among `files`. A split model is listed once, and projectors not at all."""
     models: dict[str, str] = {}
     for file in sorted(files, key=lambda file: (len(file), file)):  # A whole file before its parts.
         if file.lower().endswith(".gguf") and not _NO_MODEL.search(file):

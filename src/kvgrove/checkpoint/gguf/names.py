@@ -25,7 +25,7 @@ def _biases(weights: Names) -> dict[str, str]:
 
 
 def _experts(module: str, router: str) -> dict[str, str]:
-    """Each is a stack of all experts' matrices."""
+    """The names of a router, and of the tensors that stack all experts' matrices."""
     parts = ("gate", "up", "gate_up", "down")
     stacks = {f"ffn_{part}_exps.weight": f"{module}.{part}_proj" for part in parts}
     return stacks | _weights(ffn_gate_inp=router)
@@ -138,10 +138,11 @@ class Architecture(NamedTuple):
         return f"model.layers.{match[1]}.{self.layer[match[2]]}"
 
     def with_tiled_heads(self) -> "Architecture":
-        """DeltaNet's value heads take the key heads in turn, where transformers groups them.
+        """The architecture for a file that has reordered DeltaNet's value heads.
 
-        Quantised columns cannot be put back. So the module has another name, which tells the
-        family of the order and keeps adapters from fitting it wrongly.
+        There, value head h uses key head h % key_heads, and quantised columns cannot be put back.
+        So the module gets another name, which tells the family of the order, and which no adapter
+        matches.
         """
         return self._replace(layer={**self.layer, **_delta_net("tiled_linear_attn")})
 

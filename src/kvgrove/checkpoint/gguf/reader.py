@@ -44,7 +44,7 @@ class GgufCheckpoint(Checkpoint):
                 f"{path} is one of {str(count)[:40]} parts. Keep them in one folder, with their "
                 "names ending like -00001-of-00002.gguf."
             )
-        self._find_homes({})
+        self._find_files({})
         stored_name, entries = self.metadata.text("general.architecture"), self._files[0].entries
         name = _architecture(self.metadata)
         translated = ollama.translate_keys(stored_name, self.metadata.values, entries)
@@ -70,13 +70,15 @@ class GgufCheckpoint(Checkpoint):
         architecture = names.ARCHITECTURES[architecture_name]
         if self._has_tiled_heads(architecture, keys):
             architecture = architecture.with_tiled_heads()
-        layers, stored, self._homes = layer_count(keys), self._homes, {}
+        layers, stored, self._file_of = layer_count(keys), self._file_of, {}
         for old, file in stored.items():
             usual = ollama.tensor_name(architecture_name, old)
             if usual is None or layers <= (names.block_of(old) or 0) < keys.size("block_count"):
                 continue
             name = architecture.name_of(usual, layers)
-            if name is None or name in self._homes:  # To leave it out would compute another model.
+            if (
+                name is None or name in self._file_of
+            ):  # To leave it out would compute another model.
                 raise keys.unsupported(f"the tensor {old[:200]!r}")
             tensor = Tensor(old, file)
             if architecture.interleaved and (".attn_q." in old or ".attn_k." in old):
@@ -85,11 +87,11 @@ class GgufCheckpoint(Checkpoint):
                 tensor = GainPlusOne(old, file)
             elif names.lacks_an_axis(old, tensor.shape):
                 tensor.shape = (*tensor.shape[:-1], 1, tensor.shape[-1])
-            self._homes[name], self._tensors[name] = file, tensor
+            self._file_of[name], self._tensors[name] = file, tensor
 
     def _has_tiled_heads(self, architecture: names.Architecture, keys: Metadata) -> bool:
         # Ollama files Qwen3-Next under Qwen3.5's name, with its own tensors in their own order.
-        is_next = any(name.endswith(".ssm_ba.weight") for name in self._homes)
+        is_next = any(name.endswith(".ssm_ba.weight") for name in self._file_of)
         return keys.flag(
             "ssm.v_head_reordered", architecture.tiles_value_heads and not is_next
         ) and (keys.size("ssm.group_count") not in (1, keys.size("ssm.time_step_rank")))

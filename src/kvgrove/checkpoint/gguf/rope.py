@@ -38,7 +38,7 @@ def read_scaling(
 
 
 def read_proportional(keys: Metadata, tensors: Mapping[str, Tensor], pairs: int) -> Parameters:
-    """Gemma 4 stores a divisor of 1 for each pair that turns, and a huge one for the others."""
+    """Gemma 4's global RoPE. A pair that turns has a divisor of 1, and the others a huge one."""
     scaling = read_scaling(keys, tensors, pairs)
     if scaling is None:  # As in every published model.
         return {"rope_type": "proportional", "partial_rotary_factor": 0.25}
