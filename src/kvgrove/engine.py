@@ -323,9 +323,15 @@ class Engine:
         scope: str | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
+        overflow: Literal["error", "drop"] = "error",
+        reserve: int | None = None,
         **template_keywords: Any,
     ) -> Context:
-        """The messages in the model's own template, ready for the reply. Computes nothing."""
+        """The messages in the model's own template, ready for the reply. Computes nothing.
+
+        With `overflow="drop"`, the oldest turns are dropped until `reserve` tokens of the context
+        are free. The default is 512, or a quarter of a smaller context.
+        """
         return open_chat(
             self._instance,
             messages,
@@ -333,6 +339,8 @@ class Engine:
             scope=scope,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
+            overflow=overflow,
+            reserve=reserve,
         )
 
     def fill(

@@ -6,13 +6,14 @@ It is private to the package, and the only way for them to reach what is inside 
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager
+from datetime import date
 from typing import Any, NamedTuple
 
 from kvgrove.backends.cpu.targets import choose_kernels
 from kvgrove.batch import PAGE_SIZE
 from kvgrove.cache.views import Branch
 from kvgrove.calls import explain, scores
-from kvgrove.calls.chat import open_chat
+from kvgrove.calls.chat import FIXED_DATE, open_chat
 from kvgrove.calls.context import Context, Prompts
 from kvgrove.calls.explain import Explanation, Match
 from kvgrove.calls.generate import launch, prepare
@@ -65,6 +66,11 @@ def tokenizer_of(engine: Engine) -> Tokenizer:
 def model_sampling(engine: Engine) -> dict[str, float]:
     """The keywords of `generate` that the model's generation_config.json recommends."""
     return dict(engine._instance.model.generation_defaults.sampling)
+
+
+def fixed_date(engine: Engine) -> date:
+    """The date for chats whose results should not depend on the day."""
+    return engine._instance.today or FIXED_DATE
 
 
 def check_open(engine: Engine) -> None:

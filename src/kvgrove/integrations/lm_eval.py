@@ -151,6 +151,7 @@ class KvgroveLM(TemplateLM):  # type: ignore[misc]
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
             keywords=self._template_keywords,
+            today=frontend.fixed_date(self.engine),
         )
         return str.__str__(text)
 
