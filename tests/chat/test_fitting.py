@@ -222,3 +222,11 @@ def test_labels_get_the_same_date_on_every_day(new_engine, tmp_path):
 
     default, fixed, other = (row.scores["answer"].logprobs for row in rows)
     assert default == fixed != other
+
+
+def test_the_opening_is_the_system_message_and_the_tools(chat_engine):
+    chat = chat_engine("tagged").chat(chat_of("s:Go.Go. u:Go. a:Yes u:More"), tools=[tool()])
+
+    opening = chat[: chat._prompt.chat.opening_tokens(chat.tokens)]
+
+    assert opening.text.endswith("Go.Go.<|im_end|>\n<|im_start|>user\n")

@@ -89,8 +89,17 @@ class Conversation:
     @cached_property
     def preamble(self) -> str:
         """The start of `text`, up to what the first message after the system's says."""
-        pairs = zip(self._renderer.empty_chat(1), self.text, strict=False)
+        try:
+            pairs = zip(self._renderer.empty_chat(1), self.text, strict=False)
+        except InvalidRequest:  # The template takes only messages of a shape of its own.
+            return ""
         return self.text[: sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))]
+
+    def opening_tokens(self, tokens: Sequence[int]) -> int:
+        """How many of the prompt's `tokens` spell its `preamble`."""
+        size = len(self.preamble.encode())
+        ends = accumulate(len(self._tokenizer.token_bytes(token)) for token in tokens)
+        return sum(1 for _ in takewhile(lambda end: end <= size, ends))
 
     def ending(self, stopped_by: str | int | None) -> str:
         """The text of the token that ended a reply. Empty if something else did."""
