@@ -12,7 +12,7 @@ import pytest
 
 import kvgrove
 from kvgrove import Question
-from kvgrove.labels.questions import wordings
+from kvgrove.labels.wording import wordings
 from tests.support.checks import assert_same_bits, work
 from tests.support.tiny import VOCAB_SIZE, write_tiny
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
@@ -28,6 +29,7 @@ class OptionTree:
 
     The tree keeps nothing of the prompt, so it serves every prompt that ends in the same way.
     With `whole_numbers`, an option that ends in a digit does not count if another digit follows.
+    With `to_last_fork`, an option's path ends at the first token that tells it from the others.
     """
 
     def __init__(
@@ -37,9 +39,12 @@ class OptionTree:
         texts: Mapping[Any, str],
         *,
         whole_numbers: bool = True,
+        to_last_fork: bool = False,
     ) -> None:
         self.instance = instance
         shared, self.options = self._tokenize(prompt, texts)
+        if to_last_fork:
+            self.options = _distinct_starts(self.options, texts)
         self.replaced = len(prompt.tokens) - shared  # Last tokens that an option merges with.
         token_ids([*chain(*self.options)], instance.vocab_size)  # A tokenizer may have more.
         own = {path: texts[option] for path, option in self.options.items()}
@@ -132,6 +137,16 @@ def runs_of(rows: Iterable[Path]) -> list[list[Path]]:
 def log_rest(prob: float) -> float:
     """Return the logarithm of 1 - `prob`, which stays finite if rounding takes `prob` to 1."""
     return math.log1p(-min(prob, _NEARLY_ALL))
+
+
+def _distinct_starts(options: Mapping[Path, Any], texts: Mapping[Any, str]) -> dict[Path, Any]:
+    """Shorten each path to the start that no other has. One with a digit stays whole."""
+    users = Counter(path[:depth] for path in options for depth in range(1, len(path) + 1))
+    starts = {}
+    for path, option in options.items():
+        depth = next((n for n in range(1, len(path)) if users[path[:n]] == 1), len(path))
+        starts[path if any(digit in texts[option] for digit in _DIGITS) else path[:depth]] = option
+    return starts
 
 
 def _digit_tokens(instance: Instance) -> list[int]:

@@ -36,7 +36,7 @@ class LowMassWarning(UserWarning):
 class Scores:
     """The model's choice among options. The dicts are keyed by the options as given."""
 
-    probs: dict[Any, float]  # They sum to 1.
+    probs: dict[Any, float]  # They sum to 1, but for a question with `multiple=True`.
     best: Any  # The likeliest option; of equals, the first.
     expected: float | None  # The mean, where the options are numbers.
     logprobs: dict[Any, float]  # Before normalising.

@@ -1,29 +1,35 @@
-"""`Engine.ask`: a subject is computed once, and each order of each question is a short branch."""
+"""`Engine.ask`: a subject is computed once, and each question is a short branch from it.
+
+A table takes this way through the package:
+
+1. `records.read_records` turns a frame or an iterable into records.
+2. `run.run_form` calibrates if asked to, and hands the records to a `window.Window`.
+3. The window keeps some rows in flight. For each row it calls `open` and `steps` of the form in
+   this file, and submits the work that the steps yield.
+4. The form gets a record's text from `subjects`, and each question's work from `answers`.
+5. A finished `form.Draft` becomes a `Row`. `columns` makes its cells, for `frames` or for a file.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from kvgrove.batch import PAGE_SIZE
 from kvgrove.cache.tree import shared_length
-from kvgrove.calls.chat import chat_context
-from kvgrove.calls.context import Context, Prompt, check_scope
+from kvgrove.calls.context import Context, Prompt, check_scope, new_context
 from kvgrove.calls.notices import warn_once
-from kvgrove.calls.option_tree import OptionTree
-from kvgrove.calls.scores import LOW_MASS, LowMassWarning, Scores, Scoring, normalise
+from kvgrove.calls.scores import LowMassWarning
 from kvgrove.checks import blaming, choice, flag, is_ordered, refuse, unwrap
-from kvgrove.errors import InvalidRequest
-from kvgrove.labels.form import Calibration, Draft, Form, Single, Steps, calibrated
-from kvgrove.labels.questions import options_of, read_questions, reply_start, spellings, wordings
-from kvgrove.labels.records import is_missing, read_records
+from kvgrove.errors import ContextOverflow, InvalidRequest
+from kvgrove.labels.answers import Asker, new_asker, preface_of
+from kvgrove.labels.cells import is_missing
+from kvgrove.labels.chat_frame import ChatFrame
+from kvgrove.labels.form import Calibration, Draft, Form, Single, Stage, Steps
+from kvgrove.labels.questions import read_questions, slot_of
+from kvgrove.labels.records import read_records
 from kvgrove.labels.row import Row, Schema
 from kvgrove.labels.run import run_form
-from kvgrove.labels.subjects import check_subject_columns, subject_text
+from kvgrove.labels.subjects import check_subject_columns, subject_text, truncated
 from kvgrove.labels.templates.parse import Choice
 from kvgrove.labels.window import Window
 from kvgrove.runtime.instance import Instance
@@ -32,11 +38,12 @@ from kvgrove.text.joins import Transcript
 from kvgrove.text.marked import plain
 from kvgrove.text.tokenizer import check_text
 
-_CONTENT, _REPLY = "kvgrove-content", "kvgrove-reply"  # They stand in while a chat template runs.
+_SLACK = 4  # Tokens that joining a subject to the text around it may add.
+_TRUNCATE = 'To keep its start, give overflow="truncate" (--overflow truncate).'
 
 
 class AskTask:
-    """Questions, checked. It needs no engine, and can be pickled."""
+    """The checked arguments of `ask` that need no engine. A task can be pickled."""
 
     def __init__(
         self,
@@ -49,13 +56,10 @@ class AskTask:
         if instructions is not None and not isinstance(instructions, str):
             raise refuse("instructions", instructions, "a str or None")
         self.instructions = instructions or ""
-        self.overflow = choice("overflow", overflow, ("error", "truncate"))
         check_text(self.instructions)
         self.columns = None if columns is None else _read_columns(columns)
-        self.slots = [
-            Choice(name, f"question {name!r}", options_of(question))
-            for name, question in self.questions.items()
-        ]
+        self.overflow = choice("overflow", overflow, ("error", "truncate"))
+        self.slots = [slot_of(name, question) for name, question in self.questions.items()]
 
     def form(self, instance: Instance, scope: str | None = None) -> Form:
         return _QuestionsForm(instance, self, scope)
@@ -71,12 +75,14 @@ def ask(
     on_error: str,
     progress: bool,
 ) -> Row | Iterator[Row]:
-    """The row of one subject, or the rows of many."""
+    """Return the row of one subject, or an iterator over the rows of many."""
     form = task.form(instance, scope)
     if (records := read_records(subject)) is not None:
         return run_form(form, records, calibrate=calibrate, on_error=on_error, progress=progress)
     if not isinstance(subject, str | Mapping | Context) and not is_missing(subject):
-        raise refuse("subject", subject, "a text, a mapping, or an iterable or a frame of those")
+        raise refuse(
+            "subject", subject, "a text, a Context, a mapping, or an iterable or a frame of those"
+        )
     if flag("calibrate", calibrate):
         raise InvalidRequest("calibrate needs at least 20 records, and this is one. Give a list.")
     flag("progress", progress)
@@ -88,41 +94,38 @@ def ask(
 
 
 def ask_one(form: Form, subject: Any, *, raises: bool = True) -> Draft:
-    """The finished draft of one subject. It does not warn."""
+    """Compute the draft of one subject, and leave its warnings to the caller."""
     (draft,) = Window(form, {}).drafts([subject])
     if draft.error and raises:
         raise draft.error
     return draft
 
 
-@dataclass(frozen=True)
-class _Branches:
-    """One question on an engine."""
-
-    slot: Choice
-    endings: list[str]  # For each order, the text from the subject to the answer.
-    tree: OptionTree  # Keyed by option and spelling. All endings end alike, so it serves all.
-
-
 class _QuestionsForm(Form):
-    """Questions on an engine. The chat template is run once, and each subject is put into that."""
+    """Questions, prepared for one engine.
+
+    A prompt is a head, the subject and a question's ending. Most questions share one head, and so
+    one copy of the subject. A question with many options has a head of its own, which lists them.
+    """
 
     def __init__(self, instance: Instance, task: AskTask, scope: str | None) -> None:
         instance.check_open()
         check_scope(scope)
-        self.instance, self._task = instance, task
+        self.instance, self._task, self._scope = instance, task, scope
         self.schema = Schema(tuple(task.slots), task.columns)
-        before, after = _chat_frame(instance)
-        opening = plain(f"{task.instructions}\n\nText:" if task.instructions else "Text:")
-        is_chat = bool(instance.tokenizer.chat_templates)  # It writes BOS itself.
-        head = Transcript.of_text(instance.tokenizer, before + opening, framed=not is_chat)
-        head.check_fits(instance.context_size, "instructions")
-        self.head = self.start = Context(instance, Prompt(head, scope))
-        self.growth = 0
-        self._branches = []
-        for slot in task.slots:
-            with blaming(f"The {slot.place}"):
-                self._branches.append(self._plan(slot, after))
+        self._frame = ChatFrame(instance)
+        self._prefaces = {name: preface_of(question) for name, question in task.questions.items()}
+        heads = {"": self._head("", "instructions")}
+        self._askers: list[Asker] = []
+        for name, question in task.questions.items():
+            with blaming(f"The question {name!r}"):
+                if (preface := self._prefaces[name]) not in heads:
+                    heads[preface] = self._head(preface, "The list of options")
+                self._askers.append(new_asker(name, question, heads[preface], self._frame.after))
+        self.head = self.start = heads[min(self._prefaces.values(), key=len)]
+        self.growth = sum(asker.growth for asker in self._askers)
+        others = max(len(asker.head) + asker.room for asker in self._askers) + _SLACK
+        self._subject_room = instance.context_size - others
 
     def check_columns(self, columns: Collection[Any]) -> None:
         check_subject_columns(columns, self._task.columns, self._task.slots)
@@ -131,83 +134,84 @@ class _QuestionsForm(Form):
         if isinstance(draft.record, Mapping):
             self.check_columns(draft.record)
         text = subject_text(self.instance, draft.record, self._task.columns)
-        draft.is_empty = not text
-        context = self.head + plain(" " + text)
-        context._prompt.transcript.check_fits(self.instance.context_size, "The subject")
-        draft.context, draft.prompt_tokens = context, len(context)
+        if not text:
+            draft.is_empty = True
+            return
+        if isinstance(draft.record, Context):
+            self._open_context(draft, draft.record)
+        else:
+            self._open_text(draft, text)
+        draft.prompt_tokens = len(draft.context)
 
     def steps(self, draft: Draft, calibration: Calibration, until: str | None) -> Steps:
-        asked = [self._scorings(branches, draft.context) for branches in self._branches]
-        # What follows the subject may change its last token.
-        tokens, scope = draft.context.tokens, draft.context._prompt.scope
-        if shared := min(shared_length(tokens, each[0].prompt.tokens) for each in asked):
-            yield [Single(prefill := Prefill(self.instance.tree, tokens[:shared], scope))]
+        # Calibration stops at `until`, and has a use only for the questions that it calibrates.
+        wanted = self._task.questions if until is None else self.calibration_passes()[0]
+        askers = [asker for asker in self._askers if asker.name in wanted]
+        asked: list[Sequence[Stage]] = []
+        tokens, shared = draft.context.tokens, []
+        joint = self._frame.joint(draft.context) if isinstance(draft.record, Context) else None
+        for asker in askers:
+            lead = self._lead(asker, draft, joint)
+            prompts = [(lead + ending)._prompt for ending in asker.endings]
+            if joint is not None or asker.head is self.head:
+                shared.append(shared_length(tokens, prompts[0].tokens))  # The last may change.
+            try:
+                asked.append(asker.stages(prompts))
+            except ContextOverflow as error:
+                raise ContextOverflow(
+                    f"With the question {asker.name!r}: {error} {_TRUNCATE}"
+                ) from None
+        if length := min(shared, default=0):
+            prefill = Prefill(self.instance.tree, tokens[:length], draft.context._prompt.scope)
+            yield [Single(prefill)]
             draft.cached_tokens = prefill.cached_tokens
-        yield [scoring for scorings in asked for scoring in scorings]
-        for branches, scorings in zip(self._branches, asked, strict=True):
-            name, scores = branches.slot.name, _mean_of_orders(branches.slot, scorings)
-            if scores.mass < LOW_MASS:
-                draft.warnings[name] = scorings[0].warning(scores.mass, "Ask more clearly.")
-            draft.scores[name] = scores = calibrated(scores, calibration.get(name))
-            draft.values[name] = scores.best
+        yield [stage for stages in asked for stage in stages]
+        for asker, stages in zip(askers, asked, strict=True):
+            with blaming(f"The question {asker.name!r}"):
+                asker.read(stages, draft, calibration.get(asker.name))
 
     def calibration_passes(self) -> list[list[str]]:
-        return [list(self._task.questions)]
+        names = [slot.name for slot in self._task.slots if isinstance(slot, Choice)]
+        return [names] if names else []
 
-    def _plan(self, slot: Choice, after: str) -> _Branches:
-        """Word a question, and try it on an empty subject, so that no row is blamed for it."""
-        question, instance = self._task.questions[slot.name], self.instance
-        after += plain(reply_start(question))
-        endings = [plain(f"\n\nQuestion: {wording}") + after for wording in wordings(question)]
-        trial = (self.head + endings[0])._prompt
-        trial.transcript.check_fits(instance.context_size)
-        texts = {key: plain(text) for key, text in spellings(question).items()}
-        tree = OptionTree(instance, trial, texts)
-        tree.check_length(trial)
-        forks = len(tree.runs) * PAGE_SIZE  # A fork in a page copies it.
-        self.growth += len(endings) * (len(trial.tokens) - len(self.head) + forks)
-        return _Branches(slot, endings, tree)
+    def _notes(self, preface: str) -> str:
+        """Join the instructions and a question's preface, each as a paragraph."""
+        return plain("".join(f"{text}\n\n" for text in (self._task.instructions, preface) if text))
 
-    def _scorings(self, branches: _Branches, subject: Context) -> list[Scoring]:
-        prompts = [(subject + ending)._prompt for ending in branches.endings]
-        with blaming(f"With the {branches.slot.place}"):
-            for prompt in prompts:
-                branches.tree.check_length(prompt)
-        return [Scoring(branches.tree, prompt) for prompt in prompts]
+    def _head(self, preface: str, subject: str) -> Context:
+        text = self._frame.before + self._notes(preface) + plain("Text:")
+        framed = not self._frame.is_chat  # A chat template writes BOS itself.
+        transcript = Transcript.of_text(self.instance.tokenizer, text, framed=framed)
+        transcript.check_fits(self.instance.context_size, subject)
+        return Context(self.instance, Prompt(transcript, self._scope))
 
+    def _open_text(self, draft: Draft, text: str) -> None:
+        text = f" {text}"
+        if self._task.overflow == "truncate":
+            kept = truncated(self.head, text, len(self.head) + self._subject_room)
+            if kept.strip() and kept != text:
+                text = kept
+                draft.cut.append("subject")
+        draft.subject, draft.context = text, self.head + plain(text)
+        transcript = draft.context._prompt.transcript
+        transcript.check_fits(self.instance.context_size, "The subject", _TRUNCATE)
 
-def _chat_frame(instance: Instance) -> tuple[str, str]:
-    """The text before the user's message, and that from its end to the reply's first word.
+    def _open_context(self, draft: Draft, given: Context) -> None:
+        """The questions go on from the context itself, so its cached state is used."""
+        context = new_context(self.instance, given, prefill=False, scope=self._scope)
+        if self._task.overflow == "truncate":
+            joint = self.instance.tokenizer.encode(self._frame.joint(context))
+            if 0 < (room := self._subject_room - len(joint)) < len(context):
+                context = context[:room]
+                draft.cut.append("subject")
+        draft.context = context
 
-    A reply that is continued has no open thinking, even where the template's switch is missing.
-    """
-    if not instance.tokenizer.chat_templates:
-        return "", "\n"
-    messages = [
-        {"role": "user", "content": _CONTENT},
-        {"role": "assistant", "content": _REPLY},
-    ]
-    no_thinking = {"enable_thinking": False, "thinking": False}
-    chat = chat_context(instance, messages, no_thinking, continue_final_message=True)
-    text = chat._prompt.transcript.text or ""
-    if (start := text.find(_CONTENT)) < 0:
-        raise InvalidRequest("The model's chat template leaves out the user's message.")
-    return text[:start], text[start + len(_CONTENT) : -len(_REPLY)]
-
-
-def _mean_of_orders(slot: Choice, scorings: Sequence[Scoring]) -> Scores:
-    """In each order an option's spellings add up. Their logprobs are then averaged."""
-    orders = [scoring.read().scores for scoring in scorings]
-    by_option: dict[Any, list[float]] = {option: [] for option in slot.options}
-    for scores in orders:
-        summed = dict.fromkeys(slot.options, -math.inf)
-        for (option, _), logprob in scores.logprobs.items():
-            summed[option] = float(np.logaddexp(summed[option], logprob))
-        for option, logprob in summed.items():
-            by_option[option].append(logprob)
-    logprobs = {option: math.fsum(values) / len(orders) for option, values in by_option.items()}
-    mass = math.fsum(scores.mass for scores in orders) / len(orders)
-    return normalise(logprobs, orders[0].prompt_tokens, orders[0].cached_tokens, mass)
+    def _lead(self, asker: Asker, draft: Draft, joint: str | None) -> Context:
+        """Build an asker's prompt up to its endings. Only a `Context` as subject has a `joint`."""
+        if joint is not None:
+            return draft.context + (joint + self._notes(self._prefaces[asker.name]))
+        subject = draft.context if asker.head is self.head else asker.head + plain(draft.subject)
+        return subject + "\n\n"
 
 
 def _read_columns(given: Any) -> tuple[Any, ...]:

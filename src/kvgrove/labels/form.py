@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from kvgrove.calls.context import Context
 from kvgrove.calls.scores import Scores, normalise
@@ -13,6 +13,8 @@ from kvgrove.errors import CacheFull, ContextOverflow, Error, InvalidRequest
 from kvgrove.labels.row import Row, Schema
 from kvgrove.runtime.instance import Instance
 from kvgrove.runtime.work import Work
+
+W = TypeVar("W", bound=Work)
 
 ROW_ERRORS = (InvalidRequest, ContextOverflow, CacheFull)  # They fail one row, and not the call.
 
@@ -33,14 +35,14 @@ class Stage(Protocol):
 Steps = Generator[Sequence[Stage], None, None]
 
 
-class Single:
+class Single(Generic[W]):
     """A stage of one work."""
 
-    def __init__(self, work: Work) -> None:
-        self._work = work
+    def __init__(self, work: W) -> None:
+        self.work = work
 
     def works(self) -> Iterator[Work]:
-        yield self._work
+        yield self.work
 
     def take(self, work: Work) -> None:
         """The work holds its own results."""
@@ -52,6 +54,7 @@ class Draft:
 
     record: Any
     context: Context
+    subject: str = ""  # The text that the questions are about.
     known: dict[str, str] = field(default_factory=dict)  # The text of each column and filled slot.
     values: dict[str, Any] = field(default_factory=dict)
     scores: dict[str, Scores] = field(default_factory=dict)

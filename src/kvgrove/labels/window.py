@@ -26,7 +26,7 @@ _MOST_TOKENS = 1 << 20  # In the works in flight, each of which has a copy of it
 
 
 @dataclass(eq=False)
-class _Flight:
+class _RowInFlight:
     """A row in the window."""
 
     draft: Draft
@@ -52,9 +52,9 @@ class Window:
         # Only a device that computes beside the loop has a use for more rows.
         self._most_rows = form.instance.window if form.instance.backend.overlaps else MOST_ROWS
         self._size = FIRST_ROWS if start_small else self._most_rows
-        self._rows: deque[_Flight] = deque()
-        self._ready: deque[_Flight] = deque()  # Those with unsent works.
-        self._running: dict[Work, tuple[_Flight, Stage, int]] = {}
+        self._rows: deque[_RowInFlight] = deque()
+        self._ready: deque[_RowInFlight] = deque()  # Those with unsent works.
+        self._running: dict[Work, tuple[_RowInFlight, Stage, int]] = {}
         self._running_tokens = 0
         self._ended: SimpleQueue[Work] = SimpleQueue()
         self._previous: tuple[int, ...] | None = None  # The opening of the last good row.
@@ -145,13 +145,13 @@ class Window:
         if self._rows and (self._is_due() or len(self._rows) >= self._size or self._room <= 0):
             return False
         for record in source:
-            self._rows.append(flight := _Flight(Draft(record, self._form.head)))
+            self._rows.append(flight := _RowInFlight(Draft(record, self._form.head)))
             flight.steps = self._steps(flight)
             self._advance(flight)
             return True
         return False
 
-    def _steps(self, flight: _Flight) -> Steps:
+    def _steps(self, flight: _RowInFlight) -> Steps:
         form, draft = self._form, flight.draft
         form.open(draft)
         if draft.is_empty:
@@ -197,7 +197,7 @@ class Window:
             if flight.unsent is None and not flight.running:
                 self._advance(flight)
 
-    def _advance(self, flight: _Flight, error: Error | None = None) -> None:
+    def _advance(self, flight: _RowInFlight, error: Error | None = None) -> None:
         """Run a row's steps up to its next stages, or to its end."""
         assert flight.steps is not None
         try:

@@ -14,12 +14,20 @@ from kvgrove.calls.chat import chat_context
 from kvgrove.calls.context import Context, new_context
 from kvgrove.checks import blaming
 from kvgrove.errors import InvalidRequest
+from kvgrove.labels.chat_frame import NO_THINKING, ChatFrame
 from kvgrove.labels.form import Calibration, Draft, Form, Steps
 from kvgrove.labels.records import no_column, read_records
 from kvgrove.labels.row import Row, Schema
 from kvgrove.labels.run import run_form
 from kvgrove.labels.subjects import cell_text
-from kvgrove.labels.templates.parse import Choice, FreeText, Part, Template, Value, parse_template
+from kvgrove.labels.templates.parse import (
+    Choice,
+    FreeText,
+    ParsedTemplate,
+    Part,
+    Value,
+    parse_template,
+)
 from kvgrove.labels.templates.slots import Blank, answer, check
 from kvgrove.runtime.instance import Instance
 from kvgrove.text.marked import plain
@@ -30,7 +38,7 @@ _Fixed = tuple[str | Value, ...]
 
 
 class FillTask:
-    """A template, parsed. It needs no engine, and can be pickled."""
+    """A checked template, which needs no engine. A task can be pickled."""
 
     def __init__(self, template: str | Sequence[Mapping[str, Any]]) -> None:
         self.template = parse_template(template)
@@ -44,7 +52,7 @@ class FillTask:
 def fill(
     instance: Instance, template: Any, given: Any, *, scope: str | None, **keywords: Any
 ) -> Iterator[Row]:
-    """The rows of `Engine.fill`. The `keywords` are those of `run_form`."""
+    """Return the rows of `Engine.fill`. The `keywords` are those of `run_form`."""
     if (records := read_records(given)) is None:
         raise InvalidRequest(
             f"records must be a frame or an iterable of mappings, not {type(given).__name__}. "
@@ -54,12 +62,12 @@ def fill(
 
 
 class _TemplateForm(Form):
-    """A template on an engine: fixed parts, then for each slot a blank and more fixed parts."""
+    """A template, prepared for one engine: an opening, then each slot and the text after it."""
 
     def __init__(self, instance: Instance, task: FillTask, scope: str | None) -> None:
         self.instance, self._template, self._scope = instance, task.template, scope
         self.schema = Schema(tuple(task.slots), task.columns)
-        self._columns = task.template.columns()
+        self._columns, self._frame = task.template.columns(), ChatFrame(instance)
         self._opening, self._blanks = _plan(task.template)
         self.head = new_context(instance, "", prefill=False, scope=scope)
         if task.template.messages:
@@ -72,7 +80,7 @@ class _TemplateForm(Form):
             self.start = self.head
         self.growth = 0
         for blank, fixed in self._blanks:
-            check(instance, blank)
+            check(instance, blank, scope)
             self.growth += PAGE_SIZE  # A fork in a page copies it.
             self.growth += sum(_tokens(instance, p) for p in fixed if isinstance(p, str))
             if isinstance(blank.slot, FreeText):
@@ -131,13 +139,17 @@ class _TemplateForm(Form):
         if last.keys["role"] != "assistant":
             messages.append({**last.keys, "content": content})
             return chat_context(self.instance, messages, {}, scope=self._scope)
+        is_bare_reply = (
+            last.keys.keys() == {"role"} and earlier and earlier[-1].keys["role"] == "user"
+        )
+        if is_bare_reply and self._frame.answer_follows_generation_prompt:
+            context = chat_context(self.instance, messages, NO_THINKING, scope=self._scope)
+            return context + plain(content)
         # Many chat templates trim a message, and the space before a slot matters.
         kept = content.rstrip()
-        if kept or not messages:
-            messages.append({**last.keys, "content": kept})
-        continues = len(messages) > len(earlier)
+        messages.append({**last.keys, "content": kept})
         context = chat_context(
-            self.instance, messages, {}, scope=self._scope, continue_final_message=continues
+            self.instance, messages, NO_THINKING, scope=self._scope, continue_final_message=True
         )
         return context + plain(content[len(kept) :])
 
@@ -156,7 +168,7 @@ def _tokens(instance: Instance, text: str) -> int:
     return most if tokenizer.exceeds(text, most) else len(tokenizer.encode(text))
 
 
-def _plan(template: Template) -> tuple[_Fixed, list[tuple[Blank, _Fixed]]]:
+def _plan(template: ParsedTemplate) -> tuple[_Fixed, list[tuple[Blank, _Fixed]]]:
     """Cut the parts at each slot: what comes first, then each blank and what follows it."""
     runs: list[list[str | Value]] = [[]]
     blanks = []

@@ -1,5 +1,6 @@
 """The template language of `Engine.fill`: text or chat messages in, a list of parts out."""
 
+import builtins
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ _KINDS = "{name:a|b}, {name:1..5}, {name:text}, {name:text(40)} or {name:/regex/
 
 @dataclass(frozen=True)
 class Field:
+    """A named place in a template, or a question of `Engine.ask`."""
+
     name: str
     place: str  # For messages: the field as written, and its position.
 
@@ -46,30 +49,51 @@ class Choice(Field):
 
 @dataclass(frozen=True)
 class FreeText(Field):
+    """A slot for any text up to a line end."""
+
     max_tokens: int
 
 
 @dataclass(frozen=True)
 class Pattern(Field):
+    """A slot for text that matches a regex."""
+
     regex: str
 
 
-Slot = Choice | FreeText | Pattern
+@dataclass(frozen=True)
+class MultipleChoice(Field):
+    """A question of `Engine.ask` whose answer is a list of its options."""
+
+    options: tuple[Any, ...] | range
+
+
+@dataclass(frozen=True)
+class Extraction(Field):
+    """A question of `Engine.ask` whose answer the model writes. The answer may be None."""
+
+    type: builtins.type  # str, int or float; or dict, for a pydantic class or a JSON schema.
+    fields: Mapping[str, builtins.type]  # The type of the column of each of an object's fields.
+
+
+Slot = Choice | FreeText | Pattern | MultipleChoice | Extraction
 Part = str | Value | Slot  # Two strings never stand side by side, and none is empty.
 
 
 @dataclass(frozen=True)
-class Message:
+class ParsedMessage:
+    """One message of a template that is a chat."""
+
     keys: Mapping[str, Any]  # The role, and whatever else the message had beside its content.
     parts: tuple[Part, ...]
 
 
 @dataclass(frozen=True)
-class Template:
-    """A text template has only `parts`. In a chat they are those of the last of `messages`."""
+class ParsedTemplate:
+    """A parsed template. If it is a chat, `parts` are those of the last of its `messages`."""
 
     parts: tuple[Part, ...]
-    messages: tuple[Message, ...] = ()
+    messages: tuple[ParsedMessage, ...] = ()
 
     def fields(self) -> Iterator[Value | Slot]:
         for parts in (*(message.parts for message in self.messages[:-1]), self.parts):
@@ -86,10 +110,10 @@ class Template:
         return [field for field in first.values() if isinstance(field, Value)]
 
 
-def parse_template(source: object) -> Template:
+def parse_template(source: object) -> ParsedTemplate:
     """Parse a string or a list of chat messages. `InvalidRequest` names the field at fault."""
     if isinstance(source, str) and source:
-        template = Template(_parse_text(source, ""))
+        template = ParsedTemplate(_parse_text(source, ""))
     elif isinstance(source, list | tuple) and source:
         template = _parse_chat(source)
     elif isinstance(source, str | list | tuple):
@@ -127,27 +151,27 @@ def parse_options(text: str) -> tuple[str, ...] | range:
     return tuple(options)
 
 
-def _parse_chat(source: Sequence[object]) -> Template:
+def _parse_chat(source: Sequence[object]) -> ParsedTemplate:
     messages = tuple(_parse_message(item, number) for number, item in enumerate(source, 1))
     for message in messages:
         if message is messages[-1] and message.keys["role"] == "assistant":
             continue
-        for slot in Template(message.parts).slots():
+        for slot in ParsedTemplate(message.parts).slots():
             raise InvalidRequest(
                 f"Bad template: {slot.place}: slots belong in the last message, "
                 "and its role must be 'assistant'."
             )
-    return Template(messages[-1].parts, messages)
+    return ParsedTemplate(messages[-1].parts, messages)
 
 
-def _parse_message(message: object, number: int) -> Message:
+def _parse_message(message: object, number: int) -> ParsedMessage:
     if isinstance(message, Mapping) and isinstance(message.get("role"), str):
         content = message.get("content")
         if isinstance(content, list) and all(map(_is_text_part, content)):
             content = "".join(part["text"] for part in content)
         if isinstance(content, str):
             keys = {key: value for key, value in message.items() if key != "content"}
-            return Message(keys, _parse_text(content, f"message {number}, "))
+            return ParsedMessage(keys, _parse_text(content, f"message {number}, "))
     raise InvalidRequest(
         f"Bad template: message {number} needs a 'role' and a 'content' that are text, "
         'as in {"role": "user", "content": "Review: {review}"}.'
@@ -211,7 +235,7 @@ def _field(name: str, kind: str | None, place: str) -> Value | Slot:
     return Choice(name, place, options)
 
 
-def _check_names(template: Template) -> None:
+def _check_names(template: ParsedTemplate) -> None:
     first: dict[str, Value | Slot] = {}
     for field in template.fields():
         earlier = first.setdefault(field.name, field)

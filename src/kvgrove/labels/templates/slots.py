@@ -1,10 +1,10 @@
-"""Asking the model for one slot of one row of a template."""
+"""Fills one slot of one row of a template."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from kvgrove.calls.context import Prompt, resolve_prompt
@@ -55,6 +55,7 @@ def answer(
         if work.finish_reason == "length":
             value = value.removesuffix("\ufffd")  # The limit fell inside a character.
     else:
+        assert isinstance(slot, Pattern)
         work = yield from _generate(instance, prompt, TEXT_TOKENS, regex=_regex(blank, slot))
         value = _read_match(instance, blank, slot, work.stream.text.removeprefix(blank.lead))
     if work.finish_reason == "length":
@@ -63,12 +64,12 @@ def answer(
     return plain(blank.lead + value)
 
 
-def check(instance: Instance, blank: Blank) -> None:
+def check(instance: Instance, blank: Blank, scope: Hashable) -> None:
     """Refuse a regex that cannot be followed, before any row is read."""
     if isinstance(slot := blank.slot, Pattern):
         with blaming(f"Bad template: {slot.place}"):
             for regex in (_bare(slot), _regex(blank, slot)):
-                instance.grammars.compile(regex=regex)
+                instance.grammars.compile(regex=regex, scope=scope)
 
 
 def _choose(
@@ -105,10 +106,13 @@ def _keep(draft: Draft, slot: Slot, value: Any, prompt_tokens: int, cached_token
 
 
 def _generate(
-    instance: Instance, prompt: Prompt, max_tokens: int, **keywords: Any
+    instance: Instance, prompt: Prompt, max_tokens: int, regex: str | None, **keywords: Any
 ) -> Waits[Generation]:
     instance.check_length(len(prompt.tokens))
     options = read_options(instance, {"max_tokens": max_tokens, **keywords})
+    if regex is not None:
+        constraint = instance.grammars.compile(regex=regex, scope=prompt.scope)
+        options = replace(options, constraint=constraint)
     work = Generation(instance, prompt.tokens, prompt.scope, options, seed=0, sample=0)
     yield [Single(work)]
     if work.finish_reason == "length" and len(work.reply) < max_tokens:
@@ -120,7 +124,7 @@ def _generate(
 
 
 def _read_match(instance: Instance, blank: Blank, slot: Pattern, text: str) -> str:
-    """The match that `text` begins with. The limit may have cut the follower, or a character."""
+    """Find the match that `text` begins with. The token limit may have cut what follows it."""
     follower = _follower(blank)
     endings = [follower[:length] for length in range(len(follower) - 1, 0, -1)]
     for ending in (follower, "", "\ufffd", *endings):
@@ -148,6 +152,6 @@ def _follower(blank: Blank) -> str:
 
 
 def _bare(slot: Pattern) -> str:
-    """The regex without `^` and `$`. They say nothing new, and cannot stand inside a longer one."""
+    """Strip `^` and `$` from the regex. They add nothing, and cannot stand inside a longer one."""
     found = _ANCHORS.fullmatch(slot.regex)
     return found[1] if found else slot.regex
