@@ -64,6 +64,22 @@ def test_the_command_answers_as_the_engine_does(ask, engine, flags, keywords):
     assert list(expected[0])[3:6] == ["refund", "refund_prob", "team"]
 
 
+def test_the_last_line_counts_the_questions_too(ask, new_engine):
+    engine = new_engine()
+    list(engine.ask(RECORDS[:1], AS_OBJECTS))
+    reused, total = re.search(r"([\d,]+) of ([\d,]+) prompt", ask("--limit", 1).err).groups()
+    computed = int(total.replace(",", "")) - int(reused.replace(",", ""))
+    assert computed == engine.stats().computed_tokens
+
+
+def test_the_disk_tier_is_announced_when_its_folder_is_made(ask, run, monkeypatch, tmp_path):
+    monkeypatch.setattr("kvgrove.system.cache_folder", lambda: tmp_path / "cache")
+    first, second = (run("ask", "questions.json", "rows.csv", "--limit", 1).err for _ in range(2))
+    assert str(tmp_path / "cache") in first
+    assert "--no-cache-dir" in first
+    assert "--no-cache-dir" not in second
+
+
 def test_fill_calibrates_as_the_engine_does(ask, run, engine):
     form = "{ticket} is {team:tree|water}"
     plain, calibrated = (
@@ -119,6 +135,7 @@ def test_a_raised_limit_resumes_to_the_same_output_and_report(ask, name):
     [
         (["--calibrate"], "--calibrate"),
         (["--all-probs"], "--all-probs"),
+        (["--today", "2026-01-31"], "--today"),
         (["--instructions", "Hi."], "--instructions"),
         (["--columns", "ticket"], "the columns that the model sees"),
         (["--gold", "team=truth"], "the columns that the model sees"),

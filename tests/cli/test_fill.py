@@ -67,6 +67,24 @@ def test_files_saved_on_windows_give_the_same_output(fill, encoding):
     assert fill()[:2] == (0, clean)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_an_output_opens_in_the_excel_that_saved_the_input(fill, encoding):
+    clean = list(csv.reader(io.StringIO(fill().out)))
+    Path("rows.csv").write_text("id;review\n1;Café, good\n2;bad\n", encoding)
+    assert fill("-o", "out.csv").status == 0
+
+    text = Path("out.csv").read_text("utf-8")
+    assert text.startswith("\ufeffid;review;")
+    rows = list(csv.reader(io.StringIO(text[1:]), delimiter=";"))
+    assert rows == [[cell.replace(".", ",") for cell in row] for row in clean]
+
+
+def test_json_lines_hold_only_json(run):
+    record = b'{"review": "a", "x": [NaN, Infinity], "y": -1e999}'
+    row = json.loads(run("fill", FORM, "-", "--json", stdin=record).out, parse_constant=pytest.fail)
+    assert (row["x"], row["y"]) == ([None, "Infinity"], "-Infinity")
+
+
 def test_rows_may_come_from_stdin_and_the_template_from_the_command_line(fill, run):
     assert run("fill", FORM, "-", stdin=ROWS.encode())[:2] == (0, fill().out)
 
@@ -100,6 +118,8 @@ def test_a_json_template_is_a_chat(fill, run, engine):
 
     last = run("fill", "chat.json", "rows.csv", "--json").out.splitlines()[-1]
     assert json.loads(last)["n_expected"] == row.scores["n"].expected
+    Path("chat.json").write_text(json.dumps({"messages": chat}))
+    assert_refused(run("fill", "chat.json", "rows.csv"), "a list of messages")
 
 
 def test_a_cell_that_a_spreadsheet_would_run_stays_text(run):

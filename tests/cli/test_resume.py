@@ -1,3 +1,4 @@
+import json
 import random
 import shutil
 import signal
@@ -9,7 +10,7 @@ import pytest
 import kvgrove
 from kvgrove.system import try_lock
 from tests.support.checks import wait_until
-from tests.support.commands import assert_refused, start
+from tests.support.commands import assert_refused, run_here, start
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvgrove.LowMassWarning")
 
@@ -94,14 +95,93 @@ def test_an_edited_output_is_refused(fill, old, new, part):
     assert Path("out.csv").read_bytes() == edited
 
 
-def test_a_nan_that_release_0_1_wrote_out_is_no_edit(fill):
-    Path("rows.csv").write_text('{"n": NaN, "review": "a"}\n{"n": 1, "review": "b"}\n')
-    fill("out.csv")
-    begun = Path("out.csv").read_bytes().replace(b"\n,a,", b"\nNaN,a,")
-    Path("out.csv").write_bytes(begun[:-5])
+def make_older(name, **parts):
+    """Give an output the `.resume` file of format 2, which has no stamp."""
+    first, *others = Path(f"{name}.resume").read_text().splitlines(keepends=True)
+    content = {key: value for key, value in json.loads(first).items() if key != "stamp"}
+    line = json.dumps(content | {"format": 2} | parts) + "\n"
+    Path(f"{name}.resume").write_text(line + "".join(x for x in others if x[0] in '["'))
 
+
+@pytest.mark.parametrize(
+    ("name", "now", "stored"),
+    [("out.csv", b"\n,a,", b"\nNaN,a,"), ("out.jsonl", b'"n": null', b'"n": NaN')],
+)
+def test_a_cell_in_the_spelling_of_an_older_format_is_no_edit(run, fill, name, now, stored):
+    Path("rows.jsonl").write_text('{"n": NaN, "review": "a"}\n{"n": 1, "review": "b"}\n')
+    command = ["fill", "form.txt", "rows.jsonl", "--no-cache-dir", "-o", name]
+    run(*command)
+    begun = Path(name).read_bytes().replace(now, stored)
+    Path(name).write_bytes(begun[:-5])
+
+    assert run(*command, "--resume").status == 0
+    assert b"NaN" in begun == Path(name).read_bytes()
+
+
+def test_an_output_goes_on_with_the_separator_that_it_was_begun_with(fill):
+    fill("whole.csv")
+    fill("out.csv", "--limit", 2)
+    Path("rows.csv").write_text(
+        Path("rows.csv").read_text("utf-8").replace(',"', ';"').replace("id,", "id;"), "utf-8-sig"
+    )
+
+    assert "2 done earlier" in fill("out.csv", "--resume").err
+    assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.parquet"])
+@pytest.mark.parametrize("form", [FORM, "{review} {why:/a?/}"])
+def test_a_resumed_run_counts_the_failed_rows_and_not_the_empty_ones(fill, name, form):
+    Path("form.txt").write_text(form)
+    Path("rows.csv").write_text(f"id;review\n1;good\n2;{'A' * 200}\n3;\n4;bad\n")
+    flags = ("--keep-going", "--context-size", 128)
+    whole = fill(f"whole-{name}", *flags)
+    fill(name, *flags, "--limit", 3)
+    resumed = fill(name, *flags, "--resume")
+
+    for result in (whole, resumed):
+        assert_refused(result, "1 row failed")
+    assert Path(name).read_bytes() == Path(f"whole-{name}").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+def test_under_an_older_stamp_another_hash_needs_the_model_to_be_named(
+    fill, name, tiny_folder, monkeypatch
+):
+    write_rows(20)
+    fill(f"whole-{name}", "--calibrate")
+    fill(name, "--calibrate", "--limit", 2)
+    make_older(name, model="other", calibration={"stars": [9, 0, 0, 0, 0]})
+    load = kvgrove.load
+    monkeypatch.setattr(kvgrove, "load", lambda _, **keywords: load(tiny_folder, **keywords))
+    unnamed = ["fill", "form.txt", "rows.csv", "--no-cache-dir", "--threads", 1, "--calibrate"]
+    unnamed += ["-o", name, "--resume"]
+
+    assert_refused(run_here(unnamed), "earlier release", "-m")
+    assert "From row 3 on" in fill(name, "--calibrate", "--resume", "--limit", 4).err
+    last = run_here(unnamed)  # The file now has the model's hash.
+    assert (last.status, "earlier release" in last.err) == (0, False)
+    assert Path(name).read_bytes() == Path(f"whole-{name}").read_bytes()
+
+
+def test_an_older_stamp_excuses_only_the_model_and_a_later_one_nothing(fill):
+    fill("out.csv", "--limit", 2)
+    make_older("out.csv", model="other", template="other")
+    assert_refused(fill("out.csv", "--resume"), "the template changed")
+    make_older("out.csv", stamp=10**6)
+    assert_refused(fill("out.csv", "--resume"), "later release")
+
+
+def test_an_output_of_format_2_goes_on_with_the_rows_that_its_hash_covers(fill):
+    Path("rows.csv").write_text("review\ngood\nbad\nfine\n")
+    fill("whole.csv")
+    fill("out.csv", "--limit", 1)
+    make_older("out.csv")
+    Path("rows.csv").write_text('review\ngood\n""\nbad\nfine\n')
+
+    assert fill("out.csv", "--resume", "--limit", 2).status == 0
     assert fill("out.csv", "--resume").status == 0
-    assert b"NaN" in begun == Path("out.csv").read_bytes()
+    assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
 
 
 @pytest.mark.parametrize("flag", ["--resume", "--overwrite"])
@@ -114,7 +194,7 @@ def test_two_runs_never_write_one_file(fill, flag):
 
 
 @pytest.mark.parametrize("auto_has_changed", [False, True])
-def test_a_file_begun_by_release_0_1_is_finished_in_its_arithmetic(
+def test_a_file_of_format_1_is_finished_in_its_arithmetic(
     run, tiny_model, monkeypatch, auto_has_changed
 ):
     """Never write `resume1/` again. It was made from the default tiny model, on a CPU with AVX2."""

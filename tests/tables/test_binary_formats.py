@@ -3,6 +3,7 @@
 import datetime as dt
 import json
 import os
+import zipfile
 from decimal import Decimal
 from pathlib import Path
 from unittest.mock import Mock
@@ -80,10 +81,74 @@ def test_parquet_keeps_every_type_and_the_index(fill):
     assert fill("-", "-o", "out.parquet", stdin=Path("rows.parquet").read_bytes()).status == 0
     result = pd.read_parquet("out.parquet")
     pd.testing.assert_frame_equal(result.drop(columns=ADDED), pd.read_parquet("rows.parquet"))
-    assert result["stars"].dtype == "int64"
+    stars = pq.read_table("out.parquet")["stars"]
+    assert (stars.type, stars.is_null().to_pylist()) == (pa.int64(), [False, True, False])
     first, second, _ = map(json.loads, fill("rows.parquet", "--json").out.splitlines())
     assert (first["share"], first["exact"], second["share"]) == (0.1, "1.10", None)
     assert fill("rows.parquet", "-o", "out.xlsx").status == 0
+
+
+@pytest.mark.parametrize("name", ["id", None])
+def test_an_index_that_pandas_stores_as_a_range_is_kept_and_not_shown(fill, name):
+    frame = pd.DataFrame({"review": ["a", "b", "c"]}, pd.RangeIndex(10, 40, 10, name=name))
+    frame.to_parquet("rows.parquet")
+    rows = map(json.loads, fill("rows.parquet", "--json").out.splitlines())
+    assert [row[name or "__index_level_0__"] for row in rows] == [10, 20, 30]
+    with open_records("rows.parquet", []) as records:
+        assert records.data_columns == ["review"]
+
+    assert fill("rows.parquet", "-o", "out.parquet", "--limit", 2).status == 0
+    pd.testing.assert_index_equal(pd.read_parquet("out.parquet").index, frame.index[:2])
+
+
+def test_float32_in_a_list_reads_as_the_frame_shows_it(tmp_path):
+    prices = pa.array([[19.99]], pa.list_(pa.float32()))
+    pq.write_table(pa.table({"review": prices}), tmp_path / "rows.parquet")
+    assert read(str(tmp_path / "rows.parquet")) == [["review"], [[19.99]]]
+
+
+def test_what_a_workbook_hides_stays_hidden(fill):
+    book = workbook([["review", "pay", "bonus", "team"], ["a", 1, 2, "x"], ["b", 3, 4, "y"]])
+    book.active.column_dimensions.group("B", "C", hidden=True)
+    book.active.row_dimensions[3].hidden = True
+    book.save("rows.xlsx")
+    with open_records("rows.xlsx", []) as records:
+        assert records.data_columns == ["review", "team"]
+
+    assert fill("rows.xlsx", "-o", "out.xlsx").status == 0
+    sheet = openpyxl.load_workbook("out.xlsx").active
+    assert [sheet.column_dimensions[name].hidden for name in "ABCD"] == [False, True, True, False]
+    assert [sheet.row_dimensions[number].hidden for number in (2, 3)] == [False, True]
+    assert sheet["C3"].value == 4
+    result = fill("rows.xlsx", "--json", "--gold", "stars=bonus")
+    assert list(json.loads(result.out.splitlines()[0]))[:3] == ["review", "bonus", "team"]
+    assert "Hidden columns are left out: 'pay'." in result.err
+
+
+def test_a_merged_cell_belongs_to_each_of_its_rows(fill):
+    book = workbook([["March"], ["review", "team"], ["a", "x"], ["b"], [], ["c"]])
+    book.active.merge_cells("A1:B1")
+    book.active.merge_cells("B3:B5")
+    book.save("rows.xlsx")
+    assert read("rows.xlsx") == [["review", "team"], ["a", "x"], ["b", "x"], ["c", None]]
+
+
+@pytest.mark.parametrize(
+    ("number_format", "number", "shown"),
+    [
+        (r"00000\-0000", 12345678, "01234-5678"),
+        ("[$-409]000-00-0000;@", 1234567, "001-23-4567"),
+        ('"ID-"000', 12345, "ID-12345"),
+        ("0.00", 5, 5),
+        ('0" kg"', 5, 5),
+        ("#,##0", 1234, 1234),
+    ],
+)
+def test_a_code_keeps_the_zeros_that_its_format_shows(fill, number_format, number, shown):
+    book = workbook([["review"], [number]])
+    book.active["A2"].number_format = number_format
+    book.save("rows.xlsx")
+    assert read("rows.xlsx")[1] == [shown]
 
 
 def test_text_stays_text_in_a_workbook(fill):
@@ -141,11 +206,11 @@ def test_a_workbook_that_was_edited_or_is_open_elsewhere_loses_nothing(fill, mon
     Path("rows.csv").write_text("review\nGood\nBad\n")
     fill("rows.csv", "-o", "out.xlsx", "--limit", 1)
     with monkeypatch.context() as windows:
-        windows.setattr(os, "replace", Mock(side_effect=PermissionError))
+        windows.setattr(os, "replace", Mock(side_effect=PermissionError(13, "Denied")))
         assert "Close it" in fill("rows.csv", "-o", "out.xlsx", "--resume").err
     assert "0 rows after 2 done earlier" in fill("rows.csv", "-o", "out.xlsx", "--resume").err
     assert len(read("out.xlsx")) == 3
-    assert not list(Path().glob("*.part"))
+    assert not list(Path().glob("*.tmp"))
 
     workbook([["review"], ["Mine"]]).save("out.xlsx")
     assert_refused(fill("rows.csv", "-o", "out.xlsx", "--resume"), "not as it was written")
@@ -160,11 +225,15 @@ def test_what_cannot_be_read_or_written_is_refused_before_the_model_loads(fill, 
     Path("old.xls").write_bytes(b"\xd0\xcf\x11\xe0" + bytes(99))
     Path("long.csv").write_text("review\nGood\n" + "é" * 32_768, "utf-8")
     workbook([]).save("empty.xlsx")
+    with zipfile.ZipFile("strict.xlsx", "w") as strict:
+        kind = "http://purl.oclc.org/ooxml/officeDocument/relationships/officeDocument"
+        strict.writestr("_rels/.rels", f'<Relationships><Relationship Type="{kind}"/>')
 
     for arguments, message in [
         (["cut-rows.xlsx"], "cut-rows.xlsx is damaged"),
         (["cut-rows.parquet"], "cut-rows.parquet is damaged"),
         (["old.xls"], "old .xls workbook"),
+        (["strict.xlsx"], "Strict Open XML"),
         (["empty.xlsx"], "is empty"),
         (["rows.parquet"], "no column 'review'"),
         (["long.csv", "-o", "out.xlsx"], "line 3: 'review' is longer than the 32,767"),

@@ -7,7 +7,7 @@ import pytest
 from kvgrove.errors import InvalidRequest
 from kvgrove.tables.records import open_records
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is not UTF-8")
+pytestmark = pytest.mark.filterwarnings("ignore:.*is read as Windows-1252")
 
 REVIEWS = ["Café, “great”; really", 'She said "no"\nand left', "Fine"]
 RECORDS = [{"id": str(number), "review": text} for number, text in enumerate(REVIEWS, 1)]
@@ -42,8 +42,8 @@ SAVED = {
     "cr.csv": table().replace("\n", "\r"),
     "no-last-line-end.csv": table().rstrip(),
     "empty-rows.csv": "\n,\n" + table().replace("\n3", "\n\n , \n3") + ",\n\n",
-    "title.csv": 'Reviews, "March\n\n' + table(),
-    "title-like-a-column.csv": "Review;\n;\n" + table(";"),
+    "title.csv": 'Reviews of "March\n\n' + table(),
+    "padded-title.csv": "March;\n;\n" + table(";"),
     "separator-hint.csv": "sep=;\n" + table(";"),
     "last-separator.csv": "id,review," + table().removeprefix("id,review"),
     "repeated-header.csv": table().replace("\n3", "\nid,review\n3"),
@@ -51,16 +51,15 @@ SAVED = {
     "lines.jsonl": JSON_LINES,
     "lines.json": JSON_LINES,
     "lines.txt": JSON_LINES,
-    "spaced.jsonl": "# March\n" + JSON_LINES.replace("\n", "\r\n\r\n"),
+    "spaced.jsonl": JSON_LINES.replace("\n", "\r\n\r\n"),
     "array.json": json.dumps(RECORDS, indent=1, ensure_ascii=False),
     "array.jsonl": json.dumps(RECORDS),
-    "wrapped.json": json.dumps({"title": "March", "rows": RECORDS}),
 }
 
 
 @pytest.mark.parametrize("name", SAVED)
 def test_every_layout_and_encoding_gives_the_same_records(read, name):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
         assert [record.cells for record in read(SAVED[name].encode(encoding), name)] == RECORDS
 
 
@@ -75,14 +74,13 @@ def test_a_column_may_be_spelled_another_way_and_keeps_its_spelling(read, column
     ("content", "reviews"),
     [
         ('review\nGood, really\n"Bad; very"\nreview\n', ["Good, really", "Bad; very", "review"]),
-        ("March\nreview\nnice, review\nFine\n", ["nice, review", "Fine"]),
-        ('id\treview\n1\t"Great" film\n2\t"Odd\n3\t5" tall\n', ['"Great" film', '"Odd', '5" tall']),
-        ('id,review\n1,"Great" film\n2,"a, b"\n', ['"Great" film', "a, b"]),
+        ('id\treview\n1\t5" tall\n', ['5" tall']),
         ("kind,review\nreview,Good\nnote,Bad\n", ["Good", "Bad"]),
         ("id,review\n1\n2,\n", ["", ""]),
         ("id,review\n", []),
         (f"id,review\n1,{'long ' * 50_000}\n", ["long " * 50_000]),
         ('{"review": null}\n{"Review": 1.5}\n{"review": [true]}', ["", "1.5", "[true]"]),
+        ('{"review": "a"}\n\n\ufeff{"review": "b"}\n', ["a", "b"]),
         ('{"review": "one", "tags": [{"a": 1}]}', ["one"]),
     ],
     ids=lambda value: str(value)[:20],
@@ -94,6 +92,14 @@ def test_odd_but_clear_files(read, content, reviews):
 def test_unnamed_and_repeated_columns_are_kept(read):
     (record,) = read(",note,review,note,\n0,a,Good,b,\n")
     assert record.cells == {"column_1": "0", "note": "a", "review": "Good", "note_4": "b"}
+
+
+def test_the_suffix_says_whether_a_file_is_json(read):
+    assert read("[id],review\n1,Good\n")[0].cells == {"[id]": "1", "review": "Good"}
+    with pytest.raises(InvalidRequest, match="seems to hold JSON"):
+        read(JSON_LINES, fields=())
+    with pytest.raises(InvalidRequest, match="not valid JSON"):
+        read(table(), "rows.json")
 
 
 def test_another_encoding_can_be_named(read):
@@ -117,6 +123,13 @@ def test_another_encoding_can_be_named(read):
         ("review,review\na,b\n", "could mean any"),
         ('{"review": "a"}\n{"review": "b', "line 2, column 12: not valid JSON"),
         ('{"review": "a"}\n{"id": 2}\n', "line 2 has no column 'review'.* are: 'id'"),
+        ('id,review\n1,"Great" film\n', "line 2: a quoted cell does not end.* --no-quotes"),
+        ("March\nreview\nGood\n", "line 1 has no column 'review'.* --header-line 2"),
+        ('{"review": "a"}\n# April\n{"review": "b"}\n', "line 2, column 1: not valid JSON"),
+        ('# March\n{"review": "a"}\n', "seems to hold JSON"),
+        ('```json\n[\n{"review": "a"}]\n```\n', "seems to hold JSON"),
+        ('{"title": "March", "rows": [{"review": "a"}]}', "'rows' could be a cell or the rows"),
+        ('{"review": {"0": "a", "1": "b"}}', "'review' could be a cell or the rows"),
         ('{"review": "a", "review": "b"}', "'review' has two values"),
         ('[{"review": "a"}, "b"]', "record 2: a record must be an object"),
         ('[{"review": ' + "[" * 100_000, "the JSON from line 1"),

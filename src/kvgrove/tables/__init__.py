@@ -1,1 +1,1 @@
-"""Records in and results out: text files, and the output that a run can resume."""
+"""The files of the commands that label a table: their input, and an output that can be resumed."""

@@ -1,4 +1,4 @@
-"""Workbooks and Parquet files: which is which, and the libraries that they need."""
+"""Recognise workbooks and Parquet files, and check for the libraries that they need."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +13,7 @@ SUFFIXES = tuple(_PACKAGES)
 
 
 def binary_format(file: IO[bytes], name: str) -> str | None:
-    """The suffix of the format that a file's first bytes or its name show. None is text."""
+    """Return the suffix of the format that a file's first bytes or name show, or None for text."""
     start = file.read(5)
     file.seek(0)
     if start.startswith(b"\xd0\xcf\x11\xe0"):

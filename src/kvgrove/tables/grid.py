@@ -2,31 +2,15 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import count
 from typing import Any
 
 from kvgrove.errors import InvalidRequest
 from kvgrove.tables.columns import require_columns
+from kvgrove.tables.reading import Line, PlacedRows, Reading
 
 BOM = "\ufeff"
-
-Line = tuple[int, list[Any]]  # Its number and its cells.
-Placed = Iterator[tuple[str, dict[str, Any]]]  # Where each record is, and its cells by column.
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How the user wants a file read, and a count of its lines that gave no record."""
-
-    name: str
-    fields: Sequence[str]
-    header_line: int | None = None
-    skipped: Counter[str] = field(default_factory=Counter)  # By the kind of line.
-
-    def place(self, line: int) -> str:
-        return f"{self.name}, line {line}"
 
 
 def read_grid(
@@ -34,13 +18,15 @@ def read_grid(
     titles: Sequence[Sequence[Any]],
     reading: Reading,
     remedy: str,
+    *,
     empty: str | None = "",
-) -> tuple[list[str], Placed]:
-    """Return the columns and the records.
+    hidden: Container[int] = (),
+) -> tuple[list[str], PlacedRows]:
+    """Return the columns, and each row with its place.
 
-    `lines` starts at the header each time that it is called, and counts what it leaves out.
-    `titles` are the lines above it. `remedy` is for a row with too many cells, and `empty` ends
-    one with too few.
+    `lines` starts at the header each time that it is called, and counts the lines that it skips.
+    `titles` are the lines above the header. `remedy` is the advice for a row with too many cells.
+    A row with too few is filled up with `empty`. `hidden` has the positions of hidden columns.
     """
     line, cells = next(lines(Counter()), (reading.header_line or 1, []))
     header = [_text(cell) for cell in cells]
@@ -52,9 +38,10 @@ def read_grid(
         for _, cells in lines(Counter()):
             filled.update(index for index, cell in enumerate(cells) if _text(cell))
     columns = _name_columns(header, filled)
+    reading.appearance.hidden_columns = [name for at, name in columns.items() if at in hidden]
     reading.skipped[f"above the header at line {line}"] += line - 1
 
-    def records() -> Placed:
+    def records() -> PlacedRows:
         below = lines(reading.skipped)
         next(below)
         for line, cells in _rows(below, header, titles, reading):
@@ -72,15 +59,13 @@ def read_grid(
 def _rows(
     lines: Iterator[Line], header: list[str], titles: Sequence[Sequence[Any]], reading: Reading
 ) -> Iterator[Line]:
-    """Leave out empty lines, and the header and title of each file that was joined to the first."""
+    """Leave out the header and the title of each file that was joined to the first."""
     names, known = _texts(header), [texts for texts in map(_texts, titles) if texts]
     has_columns = sum(map(bool, names)) > 1  # Else a cell may well equal the header.
     held: list[Line] = []  # The last few rows, since a title shows only by the header after it.
     for line, cells in lines:
         texts = _texts(cells)
-        if not texts:
-            reading.skipped["empty"] += 1
-        elif texts == names and (has_columns or any(map(_begins_file, [*held, (line, cells)]))):
+        if texts == names and (has_columns or any(map(_begins_file, [*held, (line, cells)]))):
             kept = held if _begins_file((line, cells)) else _without_title(held, known, reading)
             reading.skipped["repeating the header"] += 1
             reading.skipped["titles above such a repeat"] += len(held) - len(kept)
@@ -133,7 +118,7 @@ def _unmarked(row: Line, reading: Reading) -> Line:
 
 
 def _name_columns(header: list[str], filled: set[int]) -> dict[int, str]:
-    """Give each column a name of its own. One with neither a name nor a value is none."""
+    """Give each column a name of its own. Drop those that have neither a name nor a value."""
     columns: dict[int, str] = {}
     for index, name in enumerate(header):
         if name and name not in header[:index]:
@@ -145,7 +130,7 @@ def _name_columns(header: list[str], filled: set[int]) -> dict[int, str]:
 
 
 def _texts(cells: Sequence[Any]) -> list[str]:
-    """The cells up to the last with text, as lines are compared."""
+    """Return the texts of the cells without the empty ones at the end, for comparing lines."""
     texts = [_text(cell) for cell in cells]
     while texts and not texts[-1]:
         texts.pop()

@@ -1,31 +1,35 @@
-"""The output file of `kvgrove fill` and `ask`: never replaced unasked, and safe to resume.
+"""The output file of `kvgrove fill` and `ask`, which is never replaced unasked.
 
-Records of text are appended in order, so the file itself says how far a run came. Beside it,
-`NAME.resume` holds its provenance. For other formats that file is also the journal.
+An output of text grows row by row, so the file itself says how far a run came. For other formats
+`OUT.resume` says it.
 """
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
 from kvgrove.errors import InvalidRequest
 from kvgrove.system import try_lock
-from kvgrove.tables.provenance import Provenance, parse_provenance
-from kvgrove.tables.records import Record, Records
+from kvgrove.tables.records import InputTable, Record
 from kvgrove.tables.results import TextFormat
-from kvgrove.tables.whole_output import Journal, WholeOutput, hash_of
+from kvgrove.tables.resume_file import Provenance, ResumeFile
+from kvgrove.tables.whole_output import WholeOutput, hash_of
 
 _START_OVER = "Name another output, or start again with --overwrite."
 _OTHER_ARITHMETIC = "Another --precision, or another kind of CPU, counts as another model. "
 
-Take = Callable[[Record, Mapping[str, Any]], None]  # An input record, and the cells that it gains.
+# Takes an input record, the cells that it gains, and whether it failed.
+Take = Callable[[Record, Mapping[str, Any], bool], None]
 
 
 @dataclass(frozen=True)
 class OutputFile:
+    """The file that `-o` names, and what the user allows if it exists."""
+
     path: Path
     resume: bool
     overwrite: bool
@@ -48,18 +52,19 @@ class OutputFile:
             )
 
     def begun(self) -> Provenance | None:
-        """The provenance of the records that this run continues, if it continues any."""
+        """Return the provenance of the rows that this run continues, if it continues any."""
         if not self._continues():
             return None
         try:
             with open(self._resume_path, "rb") as file:
-                return self._read_provenance(file)
+                return self._read_provenance(ResumeFile(file))
         except FileNotFoundError:
             raise self._no_provenance() from None
 
     def compare(self, origin: Provenance, begun: Provenance) -> None:
-        """Refuse to add records made from `origin` to those `begun` from something else."""
-        if parts := origin.changes_from(begun):
+        """Refuse to add rows made from `origin` to rows that were `begun` from something else."""
+        # A model's hash under an older stamp says nothing, so the caller has to judge the model.
+        if parts := [p for p in origin.changes_from(begun) if p != "model" or not begun.is_older]:
             raise self.changed(parts)
 
     def changed(self, parts: Sequence[str]) -> InvalidRequest:
@@ -70,45 +75,52 @@ class OutputFile:
         )
 
     def open(
-        self, format: TextFormat | WholeOutput, records: Records, origin: Provenance, earlier: Take
+        self, format: TextFormat | WholeOutput, table: InputTable, origin: Provenance, earlier: Take
     ) -> AbstractContextManager[Take]:
-        """Give `earlier` each record that the file has. The block gets a way to add the next."""
+        """Give `earlier` each row that the file has. The block gets a function that adds a row."""
         if isinstance(format, WholeOutput):
-            return self._open_whole(format, records, origin, earlier)
-        return self._open_text(format, records, origin, earlier)
+            return self._open_whole(format, table, origin, earlier)
+        return self._open_text(format, table, origin, earlier)
 
     @contextmanager
     def _open_text(
-        self, format: TextFormat, records: Records, origin: Provenance, earlier: Take
+        self, format: TextFormat, table: InputTable, origin: Provenance, earlier: Take
     ) -> Iterator[Take]:
-        with self._locked(self.path, "a+b" if self.resume or self.overwrite else "xb") as file:
+        with (
+            self._locked(self.path, "a+b" if self.resume or self.overwrite else "xb") as file,
+            open(self._resume_path, "a+b") as beside,
+        ):
+            journal, done, end = ResumeFile(beside), 0, 0
             if begun := self.begun():
                 self.compare(origin, begun)
-                end = file.truncate(self._find_end(file, format, records, earlier))
-            else:
-                end = file.truncate(0)  # First, so that no old record has the new provenance.
-                with open(self._resume_path, "wb") as beside:
-                    beside.write(origin.line())
-                    _sync(beside)
-            yield appending(file, format, with_header=not end)
-            _sync(file)
+                format, has_header = self._find_format(file, format)
+                if has_header:
+                    done, end = self._read_text_rows(file, format, table, journal, earlier)
+            file.truncate(end)  # First, so that no old row gets the new provenance.
+            _note_origin(journal, origin, begun)
+            yield _noting_failures(appending(file, format, with_header=not end), journal, done)
+            file.flush()
+            os.fsync(file.fileno())
 
     @contextmanager
     def _open_whole(
-        self, output: WholeOutput, records: Records, origin: Provenance, earlier: Take
+        self, output: WholeOutput, table: InputTable, origin: Provenance, earlier: Take
     ) -> Iterator[Take]:
-        with self._locked(self._resume_path, "a+b") as file:
-            journal = Journal(file)
+        with self._locked(self._resume_path, "a+b") as beside:
+            journal, done = ResumeFile(beside), 0
             self.check()  # Another run may have made the file while the model loaded.
-            if self._continues():
-                self.compare(origin, self._read_provenance(file))
-                file.truncate(self._find_journal_end(journal, output, records, earlier))
-            else:
-                file.truncate(0)
-                file.write(origin.line())
+            if begun := self._read_provenance(journal) if self._continues() else None:
+                self.compare(origin, begun)
+                done = self._read_journal_rows(journal, output, table, earlier)
+            _note_origin(journal, origin, begun)
+            if not begun:
                 output.publish(journal)
+
+            def append(record: Record, cells: Mapping[str, Any], failed: bool) -> None:
+                journal.append(list(cells.values()))
+
             try:
-                yield lambda _, cells: journal.append(list(cells.values()))
+                yield _noting_failures(append, journal, done)
             finally:
                 output.publish(journal)
 
@@ -131,57 +143,66 @@ class OutputFile:
                 raise InvalidRequest(f"Another run is writing {self.path}. Let it end.")
             yield file
 
-    def _read_provenance(self, file: IO[bytes]) -> Provenance:
-        file.seek(0)
-        if origin := parse_provenance(file.readline()):
+    def _read_provenance(self, journal: ResumeFile) -> Provenance:
+        if origin := journal.provenance():
             return origin
         raise self._no_provenance()
 
-    def _find_end(
-        self, file: IO[bytes], format: TextFormat, records: Records, earlier: Take
-    ) -> int:
-        """Count the bytes of the whole records. Each must be of the input row at its place."""
+    def _find_format(self, file: IO[bytes], format: TextFormat) -> tuple[TextFormat, bool]:
+        """Return the variant of `format` that the file has, and whether its header is whole."""
+        variants: Sequence[TextFormat] = format.variants()
         file.seek(0)
-        header = file.read(len(format.header))
-        if not format.header.startswith(header):
-            raise self._edited("its header")
-        if header != format.header:
-            return 0
-        inputs, done, end, written = iter(records), 0, len(header), b""
+        start = file.read(max(len(variant.header) for variant in variants))
+        for variant in variants:
+            if start.startswith(variant.header):
+                return variant, True
+        if any(variant.header.startswith(start) for variant in variants):
+            return format, False
+        raise self._edited("its header")
+
+    def _read_text_rows(
+        self,
+        file: IO[bytes],
+        format: TextFormat,
+        table: InputTable,
+        journal: ResumeFile,
+        earlier: Take,
+    ) -> tuple[int, int]:
+        """Check each whole row against the input. Returns their number, and where they end."""
+        inputs, failed, done, written = iter(table), journal.failed_rows(), 0, b""
+        end = file.seek(len(format.header))
         for line in file:
             written += line
             if not format.is_whole(written):
                 continue
             if (record := next(inputs, None)) is None:
                 raise self._too_long(done)
-            cells = format.added_cells(written)
-            if cells is None or not written.startswith(format.starts(record.cells)):
+            if (cells := format.added_cells(written, record.cells)) is None:
                 raise self._edited(f"its row {done + 1}")
-            earlier(record, cells)
+            earlier(record, cells, done in failed)
             done, end, written = done + 1, end + len(written), b""
-        return end
+        return done, end
 
-    def _find_journal_end(
-        self, journal: Journal, output: WholeOutput, records: Records, earlier: Take
+    def _read_journal_rows(
+        self, journal: ResumeFile, output: WholeOutput, table: InputTable, earlier: Take
     ) -> int:
-        inputs, digest, is_as_written, end = iter(records), hash_of(self.path), False, 0
-        for entry, end in journal.entries():  # noqa: B007
-            if isinstance(entry, str):
-                is_as_written |= entry == digest
-            elif not isinstance(entry, list) or len(entry) != len(output.added):
-                raise self._no_provenance()
-            elif record := next(inputs, None):
-                earlier(record, dict(zip(output.added, entry, strict=True)))
-            else:
-                raise self._too_long(records.count)
-        if not is_as_written:
+        """Check that the output is one that a run wrote. Returns the number of rows done."""
+        if hash_of(self.path) not in journal.entries():
             raise self._edited("it")
-        return end
+        inputs, failed, done = iter(table), journal.failed_rows(), 0
+        for cells in journal.rows():
+            if len(cells) != len(output.added):
+                raise self._no_provenance()
+            if (record := next(inputs, None)) is None:
+                raise self._too_long(done)
+            earlier(record, dict(zip(output.added, cells, strict=True)), done in failed)
+            done += 1
+        return done
 
     def _no_provenance(self) -> InvalidRequest:
         return InvalidRequest(
             f"Cannot resume {self.path}: {self._resume_path.name}, which says what it was made "
-            f"from, is missing or damaged. {_START_OVER}"
+            f"from, is missing, damaged or from a later release. {_START_OVER}"
         )
 
     def _edited(self, part: str) -> InvalidRequest:
@@ -189,17 +210,17 @@ class OutputFile:
             f"Cannot resume {self.path}: {part} is not as it was written. {_START_OVER}"
         )
 
-    def _too_long(self, count: int) -> InvalidRequest:
+    def _too_long(self, rows: int) -> InvalidRequest:
         return InvalidRequest(
-            f"Cannot resume {self.path}: it has more than the {count:,} rows of this run. "
+            f"Cannot resume {self.path}: it has more than the {rows:,} rows of this run. "
             "--limit may be raised or dropped, but not lowered."
         )
 
 
 def appending(file: IO[bytes], format: TextFormat, *, with_header: bool = True) -> Take:
-    """A way to write records, each as soon as it is done."""
+    """Return a function that writes a row to `file` at once."""
 
-    def append(record: Record, cells: Mapping[str, Any]) -> None:
+    def append(record: Record, cells: Mapping[str, Any], failed: bool) -> None:
         file.write(format.record(record.cells, cells))
         file.flush()
 
@@ -208,6 +229,23 @@ def appending(file: IO[bytes], format: TextFormat, *, with_header: bool = True) 
     return append
 
 
-def _sync(file: IO[bytes]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
+def _note_origin(journal: ResumeFile, origin: Provenance, begun: Provenance | None) -> None:
+    if begun:
+        journal.drop_torn_end()
+    else:
+        journal.clear()
+    if origin != begun:
+        journal.append_provenance(origin)
+
+
+def _noting_failures(append: Take, journal: ResumeFile, done: int) -> Take:
+    """Note which rows fail, since empty cells can also be an answer."""
+    positions = count(done)
+
+    def note_and_append(record: Record, cells: Mapping[str, Any], failed: bool) -> None:
+        position = next(positions)
+        if failed:
+            journal.append(position)
+        append(record, cells, failed)
+
+    return note_and_append

@@ -1,7 +1,9 @@
 """Read and write Parquet files through pyarrow, a batch of rows at a time."""
 
 import datetime
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain, islice
 from typing import IO, Any
 
@@ -10,8 +12,9 @@ import pyarrow.parquet as pq
 
 from kvgrove.errors import InvalidRequest
 from kvgrove.labels.cells import as_text
+from kvgrove.labels.records import frame_rows
 from kvgrove.tables.columns import require_columns
-from kvgrove.tables.grid import Placed, Reading
+from kvgrove.tables.reading import PlacedRows, Reading
 
 _BATCH_ROWS, _GROUP_BYTES = 256, 8 << 20
 _TYPES = {
@@ -26,22 +29,31 @@ _TYPES = {
 }
 
 
-def read_parquet(file: IO[bytes], reading: Reading) -> tuple[list[str], Placed]:
-    """Return the columns, and each record with its place."""
+def read_parquet(file: IO[bytes], reading: Reading) -> tuple[list[str], PlacedRows]:
+    """Return the columns, and each row with its place."""
     try:
-        columns = _open(file).schema_arrow.names
-    except (pa.ArrowException, OSError, ValueError) as error:
+        parquet = _open(file)
+        stored = parquet.schema_arrow.names
+        index = [] if reading.stored_cells_only else _pandas_index(parquet.schema_arrow)
+        implied = _implied_index(index, stored, parquet.metadata.num_rows)
+    except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
         raise _damaged(reading.name, error) from None
-    for column in columns:
-        if columns.count(column) > 1:
+    for column in stored:
+        if stored.count(column) > 1:
             raise InvalidRequest(f"{reading.name} has two columns named {column!r}. Rename one.")
+    columns = [*stored, *implied]
     require_columns(reading.fields, columns, reading.name)
+    reading.appearance.index_columns = [
+        name for name in columns if name in (*index, *implied) or name.startswith("__index_level_")
+    ]
 
-    def records() -> Placed:
-        rows = (zip(*map(_values, batch.columns), strict=True) for batch in _batches(file))
+    def records() -> PlacedRows:
+        values = partial(_values, reading=reading)
+        rows = (zip(*map(values, batch.columns), strict=True) for batch in _batches(file))
         try:
-            for number, row in enumerate(chain.from_iterable(rows), 1):
-                yield f"{reading.name}, row {number}", dict(zip(columns, row, strict=True))
+            for position, row in enumerate(chain.from_iterable(rows)):
+                cells = [*row, *(labels[position] for labels in implied.values())]
+                yield f"{reading.name}, row {position + 1}", dict(zip(columns, cells, strict=True))
         except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
             raise _damaged(reading.name, error) from None
 
@@ -71,9 +83,15 @@ def as_batches(schema: Any, rows: Iterator[Sequence[Any]]) -> Iterator[Any]:
         yield _batch(schema, some)
 
 
-def original(file: IO[bytes]) -> tuple[Any, Iterator[Any]]:
-    """A file's schema and batches, through which every type and the index of pandas survive."""
-    return _open(file).schema_arrow, _batches(file)
+def original(file: IO[bytes], count: int) -> tuple[Any, Iterator[Any]]:
+    """Return a file's schema and batches, for writing its first `count` rows with their types."""
+    schema = _open(file).schema_arrow
+    if pandas := schema.pandas_metadata:
+        for level in pandas.get("index_columns", ()):
+            if isinstance(level, dict):  # pandas ignores a range that is longer than the table.
+                level["stop"] = level["start"] + count * level["step"]
+        schema = schema.with_metadata({**schema.metadata, b"pandas": json.dumps(pandas)})
+    return schema, _batches(file)
 
 
 def write_parquet(
@@ -95,6 +113,23 @@ def write_parquet(
             writer.write_table(pa.Table.from_batches(group))
 
 
+def _pandas_index(schema: Any) -> list[Any]:
+    """Return the levels of a pandas index: each is a column's name, or describes a range."""
+    return list((schema.pandas_metadata or {}).get("index_columns", ()))
+
+
+def _implied_index(index: list[Any], columns: list[str], count: int) -> dict[str, range]:
+    """Return the ids that pandas has stored as a range, unless they only count the rows."""
+    for level in index:
+        if isinstance(level, dict):
+            labels = range(level["start"], level["stop"], level["step"])
+            name = as_text(level["name"]) or "__index_level_0__"
+            has_meaning = level["name"] is not None or labels != range(count)
+            if has_meaning and len(labels) == count and name not in columns:
+                return {name: labels}
+    return {}
+
+
 def _open(file: IO[bytes]) -> Any:
     # With a buffer it reads page by page, and not a row group, which may be the whole file.
     return pq.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)
@@ -104,7 +139,7 @@ def _batches(file: IO[bytes]) -> Iterator[Any]:
     yield from _open(file).iter_batches(_BATCH_ROWS, use_threads=False)
 
 
-def _values(column: Any) -> list[Any]:
+def _values(column: Any, reading: Reading) -> list[Any]:
     if getattr(column.type, "unit", None) == "ns":  # Python's times end at microseconds.
         if pa.types.is_timestamp(column.type):
             coarse = pa.timestamp("us", column.type.tz)
@@ -114,9 +149,12 @@ def _values(column: Any) -> list[Any]:
             column = column.cast(coarse)
         except pa.ArrowInvalid:
             column = column.cast(pa.string())
-    elif column.type == pa.float32():  # Else 0.1 would read as 0.10000000149011612.
-        column = column.cast(pa.string()).cast(pa.float64())
-    return [value if value == value else None for value in column.to_pylist()]
+    is_nested = pa.types.is_nested(column.type) and not reading.stored_cells_only
+    if column.type == pa.float32() or is_nested:  # Else 0.1 would read as 0.10000000149011612.
+        values = [row["cell"] for row in frame_rows(pa.table({"cell": column}))]
+    else:
+        values = column.to_pylist()
+    return [value if value == value else None for value in values]
 
 
 def _batch(schema: Any, rows: Sequence[Sequence[Any]]) -> Any:
@@ -133,5 +171,7 @@ def _valid(text: str) -> str:
 
 
 def _damaged(name: str, error: Exception) -> InvalidRequest:
+    if "zoneinfo" in str(error):
+        return InvalidRequest(f"{name} has times with a zone, which need: pip install tzdata")
     cause = "".join(c if c.isprintable() else " " for c in str(error)).strip(" .")
     return InvalidRequest(f"{name} is damaged, or is no Parquet file that can be read: {cause}.")

@@ -1,8 +1,8 @@
 """Open a user's file as text, however it was saved. Line ends become `\\n`."""
 
+import codecs
 import io
 import json
-import math
 import re
 import sys
 import warnings
@@ -15,13 +15,9 @@ from kvgrove.tables.scratch import scratch_copy
 
 STDIN = "-"
 
-# With our order of preference, since the library's own takes "£5" in UTF-8 for UTF-16.
-_ENCODINGS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1}
-_ENCODINGS |= dict.fromkeys(("utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"), 2)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # With more, short files are misread.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # A zero, or a byte that did not decode.
-_BLOCK = 1 << 20
-# Comments and Markdown fences. No line of JSON itself can begin like one.
-_DECORATION = re.compile(r"^[ \t]*(?:#|//|```).*", re.MULTILINE)
+_REMEDY = "Save it as UTF-8, or name the encoding of a table with --encoding."
 
 
 @contextmanager
@@ -34,11 +30,12 @@ def open_bytes(path: str) -> Iterator[IO[bytes]]:
         yield stack.enter_context(scratch_copy(raw)) if path == STDIN or not raw.seekable() else raw
 
 
-def as_text_file(raw: IO[bytes], name: str, encoding: str | None = None) -> IO[str]:
-    """Read `raw` as text. All of it is known to decode."""
-    encoding = _encoding_of(raw, name, encoding)
+def as_text_file(raw: IO[bytes], name: str, encoding: str | None = None) -> io.TextIOWrapper:
+    """Read `raw` as text, after checking that all of it decodes."""
+    encoding = encoding or _encoding_of(raw, name)
     try:
-        file = io.TextIOWrapper(raw, encoding, "surrogateescape")
+        is_utf8 = codecs.lookup(encoding).name == "utf-8"
+        file = io.TextIOWrapper(raw, "utf-8-sig" if is_utf8 else encoding, "surrogateescape")
     except (LookupError, ValueError):
         raise InvalidRequest(f"{encoding!r} is no encoding. Name one such as cp1251.") from None
     _check_text(file, name)
@@ -56,7 +53,6 @@ def read_json(path: str) -> Any:
 
 def parse_json(text: str, name: str, first_line: int = 1) -> Any:
     """Parse JSON that starts at `first_line` of the file `name`."""
-    text = _DECORATION.sub("", text)
     if not text.strip():
         raise InvalidRequest(f"{name} is empty. It should hold JSON.")
     try:
@@ -67,11 +63,6 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
         raise InvalidRequest(f"{name}, {place}: not valid JSON ({cause}). Correct it.") from None
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{name}, the JSON from line {first_line}: {error}.") from None
-
-
-def holds_json(line: str) -> bool:
-    """Tell a line of JSON from an empty line, a comment or a fence."""
-    return bool(line.strip()) and not _DECORATION.match(line)
 
 
 def file_name(path: str) -> str:
@@ -86,34 +77,19 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _encoding_of(raw: IO[bytes], name: str, given: str | None) -> str:
-    """Name the file's encoding. A byte order mark overrules the one that is `given`."""
+def _encoding_of(raw: IO[bytes], name: str) -> str:
     from charset_normalizer import from_bytes
 
-    matches = from_bytes(
-        _sample(raw), cp_isolation=[*_ENCODINGS], threshold=math.inf, preemptive_behaviour=False
-    )
-    ranks = [("\0" in str(m), _ENCODINGS[m.encoding], "\n" not in str(m)) for m in matches]
-    found = matches[ranks.index(min(ranks))] if ranks else None
-    if found is None or (given and not found.bom):
-        return given or "utf-8"
-    if _ENCODINGS[found.encoding]:
-        label = found.encoding.replace("cp", "Windows-")
-        remedy = "If letters look wrong, save it as UTF-8; for ROWS, --encoding names another."
-        warnings.warn(f"{name} is not UTF-8, so it is read as {label}. {remedy}", stacklevel=1)
-    return "utf-8-sig" if found.encoding == "utf_8" else found.encoding
-
-
-def _sample(raw: IO[bytes]) -> bytes:
-    """Read up to the first block that is not ASCII, and keep only it and the file's start."""
+    found = from_bytes(raw.read(), cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
     raw.seek(0)
-    sample = bytearray(raw.read(_BLOCK))
-    while sample.isascii() and (block := raw.read(_BLOCK)):
-        sample[_BLOCK:] = block
-    while not sample[-2:].isascii() and (pair := raw.read(2)):
-        sample += pair  # End between two characters.
-    raw.seek(0)
-    return bytes(sample)
+    if found is None:
+        raise InvalidRequest(
+            f"{name} is not clearly text in UTF-8, UTF-16 or Windows-1252. {_REMEDY}"
+        )
+    if found.encoding == "cp1252":
+        doubt = f"{name} is read as Windows-1252. Do its letters look wrong? {_REMEDY}"
+        warnings.warn(doubt, stacklevel=1)
+    return found.encoding
 
 
 def _check_text(file: io.TextIOWrapper, name: str) -> None:
@@ -126,5 +102,5 @@ def _check_text(file: io.TextIOWrapper, name: str) -> None:
             return
     raise InvalidRequest(
         f"{name}, line {good_lines + 1}: a byte here is zero, or is not text in {encoding}. "
-        "Save a workbook or a document as CSV or plain text, and text as UTF-8."
+        f"{_REMEDY}"
     )

@@ -1,78 +1,79 @@
-"""Read one sheet of an .xlsx workbook, and write rows as one, through openpyxl."""
+"""Read one sheet of an .xlsx workbook as its user sees it, through openpyxl."""
 
 import datetime
-import math
 import re
 import warnings
+import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from decimal import Decimal
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import IO, Any
 
 import openpyxl
-from openpyxl.cell import WriteOnlyCell
 from openpyxl.cell.read_only import EMPTY_CELL
+from openpyxl.utils import range_boundaries
+from openpyxl.xml.functions import iterparse
 
 from kvgrove.errors import InvalidRequest
 from kvgrove.labels.cells import as_text
 from kvgrove.labels.columns import loose
-from kvgrove.tables.grid import Line, Placed, Reading, read_grid
+from kvgrove.tables.grid import read_grid
 from kvgrove.tables.header import SAMPLE_LINES, find_header
+from kvgrove.tables.reading import Line, PlacedRows, Reading
+from kvgrove.tables.workbook_output import MOST_COLUMNS
 
-# Excel's limits.
-_MOST_ROWS, _MOST_COLUMNS, _MOST_CHARACTERS, _MOST_DIGITS = 1_048_576, 16_384, 32_767, 15
-# XML cannot hold these characters, so a workbook spells them as in _x001B_.
-_TO_ESCAPE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9a-fA-F]{4}_)")
-_ESCAPED = re.compile(r"_x(00[01][0-9a-fA-F]|005[fF])_")
+_ESCAPED = re.compile(r"_x(00[01][0-9a-fA-F]|005[fF])_")  # A character that XML cannot hold.
+_CODE_PART = re.compile(r'(0)|\\(.)|"([^"]*)"|([-+() /])')  # A digit's place, or fixed text.
 _COVER_LINES = 4
-_OTHER_FORMAT = "Write .csv, .jsonl or .parquet."
 
 
-def read_workbook(file: IO[bytes], reading: Reading) -> tuple[list[str], Placed]:
-    """Return the columns, and each record with its place. Cells keep their types."""
-    sheet, given = _choose_sheet(file, reading), reading.header_line
-    sample = [cells for _, cells in islice(_lines(sheet, reading.name), given or SAMPLE_LINES)]
-    # As a text file would have them, with nothing in a cell that could pass for a separator.
-    texts = ["\t".join(re.sub(r'[\s"]+', " ", as_text(c)) for c in cells) for cells in sample]
-    if not given and not "".join(texts).strip():
-        raise InvalidRequest(f"{reading.name} is empty. It needs a header and rows.")
-    start = given - 1 if given else find_header(texts, reading.fields, reading.name, ("\t",))
-    width = max(map(len, sample), default=0)
+@dataclass
+class _SheetView:
+    """What a sheet hides or merges. Columns count from 0, and rows from 1."""
 
-    def lines(_: Counter[str]) -> Iterator[Line]:
-        for number, cells in islice(_lines(sheet, reading.name), start, None):
-            yield number, cells + [None] * (width - len(cells))
-
-    columns, records = read_grid(lines, sample[:start], reading, "Give every column a name.", None)
-    return columns, _with_formulas_checked(records, file, sheet, reading.name)
+    hidden_columns: set[int] = field(default_factory=set)
+    hidden_rows: set[int] = field(default_factory=set)
+    merged: dict[int, dict[int, int]] = field(default_factory=dict)  # Top row, column: bottom row.
 
 
-def check_fits(name: str, columns: Sequence[str], count: int, records: Placed) -> None:
-    """Refuse an input that a workbook cannot hold."""
-    if count >= _MOST_ROWS or len(columns) > _MOST_COLUMNS:
+def read_workbook(file: IO[bytes], reading: Reading) -> tuple[list[str], PlacedRows]:
+    """Return the columns, and each row with its place. Cells keep their types."""
+    _refuse_strict_format(file, reading.name)
+    sheet = _choose_sheet(file, reading)
+    view = _SheetView() if reading.stored_cells_only else _read_view(sheet, reading.name)
+    sample = list(islice(_lines(sheet, view, reading), reading.header_line or SAMPLE_LINES))
+    header_line = reading.header_line or find_header(sample, reading)
+    width = max((len(cells) for _, cells in sample), default=0)
+    reading.appearance.hidden_rows = set(map(reading.place, view.hidden_rows))
+
+    def lines(skipped: Counter[str]) -> Iterator[Line]:
+        for number, cells in islice(_lines(sheet, view, reading), header_line - 1, None):
+            if number == header_line or _has_text(cells):
+                yield number, cells + [None] * (width - len(cells))
+            else:
+                skipped["empty"] += 1
+
+    titles, remedy = [cells for _, cells in sample[: header_line - 1]], "Give every column a name."
+    columns, rows = read_grid(
+        lines, titles, reading, remedy, empty=None, hidden=view.hidden_columns
+    )
+    return columns, _with_formulas_checked(rows, file, sheet, reading.name)
+
+
+def _refuse_strict_format(file: IO[bytes], name: str) -> None:
+    with _as_damage(name), zipfile.ZipFile(file) as archive, archive.open("_rels/.rels") as parts:
+        is_strict = b"purl.oclc.org/ooxml" in parts.read(1 << 16)
+    if is_strict:
         raise InvalidRequest(
-            f"{name} cannot hold {count:,} rows of {len(columns):,} columns: a sheet has at most "
-            f"{_MOST_ROWS:,} and {_MOST_COLUMNS:,}. {_OTHER_FORMAT}"
+            f'{name} has the type "Strict Open XML Spreadsheet", which cannot be read. '
+            'Save it with the type "Excel Workbook", or as CSV.'
         )
-    for place, cells in records:
-        for column, cell in cells.items():
-            _escaped(as_text(cell), f"{place}: {column!r}")
-
-
-def write_workbook(file: IO[bytes], columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    book = openpyxl.Workbook(write_only=True)
-    sheet = book.create_sheet("rows")
-    sheet.freeze_panes = "A2"
-    sheet.append([_cell(sheet, column) for column in columns])
-    for row in rows:
-        sheet.append([_cell(sheet, value) for value in row])
-    book.save(file)
 
 
 def _choose_sheet(file: IO[bytes], reading: Reading) -> Any:
-    """The first visible sheet that is no cover. A warning names the others that have text."""
+    """Return the first visible sheet that is no cover page, and warn of others that have text."""
     name, wanted = reading.name, set(map(loose, reading.fields))
 
     def is_cover(sheet: Any) -> bool:
@@ -95,28 +96,84 @@ def _choose_sheet(file: IO[bytes], reading: Reading) -> Any:
     return first
 
 
-def _lines(sheet: Any, name: str) -> Iterator[Line]:
+def _read_view(sheet: Any, name: str) -> _SheetView:
+    """Read the sheet's XML, since openpyxl gives these only after loading all cells to memory."""
+    view, row = _SheetView(), 0
+    with _as_damage(name), sheet._get_source() as source:
+        for _, element in iterparse(source):
+            tag, is_hidden = element.tag.rpartition("}")[2], element.get("hidden") in ("1", "true")
+            if tag == "row":
+                row = int(element.get("r", row + 1))
+                view.hidden_rows.update([row] if is_hidden else [])
+            elif tag == "col" and is_hidden:
+                last = min(int(element.get("max")), MOST_COLUMNS)
+                view.hidden_columns.update(range(max(int(element.get("min")) - 1, 0), last))
+            elif tag == "mergeCell":
+                left, top, _, bottom = range_boundaries(element.get("ref"))
+                view.merged.setdefault(top, {})[left - 1] = bottom
+            element.clear()
+    return view
+
+
+def _lines(sheet: Any, view: _SheetView, reading: Reading) -> Iterator[Line]:
+    """Yield every line. A merged cell's value stands in each of its rows that has other text."""
+    merged: dict[int, tuple[int, Any]] = {}  # By column: the bottom row and the value.
+    for number, cells in _stored_lines(sheet, reading):
+        merged = {column: span for column, span in merged.items() if number <= span[0]}
+        for column, (_, value) in merged.items() if _has_text(cells) else ():
+            cells += [None] * (column + 1 - len(cells))
+            cells[column] = value
+        for column, bottom in view.merged.get(number, {}).items():
+            if column < len(cells):
+                merged[column] = bottom, cells[column]
+        yield number, cells
+
+
+def _stored_lines(sheet: Any, reading: Reading) -> Iterator[Line]:
     rows = enumerate(sheet.iter_rows(min_row=1, min_col=1), 1)
     while True:
-        with _as_damage(name):
-            lines = [(n, [_value(cell) for cell in row] or [None]) for n, row in islice(rows, 256)]
+        with _as_damage(reading.name):
+            lines = [
+                (number, [_value(cell, reading) for cell in row] or [None])
+                for number, row in islice(rows, 256)
+            ]
         if not lines:
             return
         yield from lines
 
 
-def _value(cell: Any) -> Any:
+def _has_text(cells: list[Any]) -> bool:
+    return any(as_text(cell).strip() for cell in cells)
+
+
+def _value(cell: Any, reading: Reading) -> Any:
     value = cell.value
     if isinstance(value, str):
         return _ESCAPED.sub(lambda escape: chr(int(escape[1], 16)), value)
-    if type(value) is int and value >= 0 and re.fullmatch("00+", cell.number_format or ""):
-        return str(value).zfill(len(cell.number_format))  # A postal code, as the user sees it.
+    if type(value) is int and value >= 0 and "0" in (pattern := cell.number_format or ""):
+        is_read = not reading.stored_cells_only or not pattern.strip("0")
+        return (is_read and _as_code(value, pattern)) or value
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value if "h" in cell.number_format.lower() else value.date()
     return value
 
 
-def _with_formulas_checked(records: Placed, file: IO[bytes], sheet: Any, name: str) -> Placed:
+def _as_code(number: int, number_format: str) -> str | None:
+    """Spell a postal code or an id whose format fixes its digits, as `00000-0000` does."""
+    pattern = re.sub(r"\[\$-\w+\]", "", number_format.partition(";")[0])  # Without its locale.
+    parts = _CODE_PART.findall(pattern)
+    places = sum(bool(part[0]) for part in parts)
+    if places < 2 or _CODE_PART.sub("", pattern):
+        return None
+    padded = str(number).zfill(places)
+    first = len(padded) - places + 1  # The first place takes the digits that have none.
+    digits = iter([padded[:first], *padded[first:]])
+    return "".join(next(digits) if part[0] else "".join(part) for part in parts)
+
+
+def _with_formulas_checked(
+    records: PlacedRows, file: IO[bytes], sheet: Any, name: str
+) -> PlacedRows:
     """A formula has no value until a spreadsheet has saved it. It must not pass for empty."""
     has_gaps = False
     for place, cells in records:
@@ -153,37 +210,3 @@ def _as_damage(name: str) -> Iterator[None]:
         raise InvalidRequest(
             f"{name} is damaged, or is no .xlsx workbook ({error}). Save it as .xlsx or CSV."
         ) from None
-
-
-def _cell(sheet: Any, value: Any) -> Any:
-    """Keep a value's type where Excel can. All else is text, and never a formula."""
-    if isinstance(value, bool) or _is_plain_time(value):
-        return value
-    if not (text := as_text(value)):
-        return None
-    cell = WriteOnlyCell(sheet, _escaped(text, "A value"))
-    cell.data_type = "n" if _is_plain_number(value) else "s"
-    if cell.data_type == "s" and text[0] in "=+-@":
-        cell.quotePrefix = True  # It stays text when the user edits it.
-    return cell
-
-
-def _is_plain_number(value: Any) -> bool:
-    if isinstance(value, int | Decimal):
-        return len(Decimal(value).as_tuple().digits) <= _MOST_DIGITS
-    return isinstance(value, float) and math.isfinite(value)
-
-
-def _is_plain_time(value: Any) -> bool:
-    is_time = isinstance(value, datetime.date | datetime.time | datetime.timedelta)
-    return is_time and not getattr(value, "tzinfo", None) and getattr(value, "year", 1900) >= 1900
-
-
-def _escaped(text: str, subject: str) -> str:
-    text = _TO_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
-    if len(text.encode("utf-16-le")) > 2 * _MOST_CHARACTERS:
-        raise InvalidRequest(
-            f"{subject} is longer than the {_MOST_CHARACTERS:,} characters that a cell of a "
-            f"workbook holds. {_OTHER_FORMAT}"
-        )
-    return text

@@ -71,6 +71,19 @@ def test_a_replica_that_dies_once_costs_no_row(order, engine, monkeypatch):
     assert any("A replica died" in str(warning) for warning in filled.warnings)
 
 
+def test_a_replica_reports_the_tokens_of_each_shard(order):
+    replica = FillReplica(order)
+    first, second = replica.fill(SHARD).tokens, replica.fill(SHARD).tokens
+    stats = replica._engine.stats()
+    replica.close()
+
+    assert first[1] > second[1]
+    assert (first[0] + second[0], first[1] + second[1]) == (
+        stats.cached_tokens,
+        stats.computed_tokens,
+    )
+
+
 def test_a_low_mass_is_counted_over_the_run_and_not_over_a_shard(order, engine):
     with pytest.warns(kvgrove.LowMassWarning, match="of 3 rows") as alone:
         list(engine.fill(FORM, SHARD.records))

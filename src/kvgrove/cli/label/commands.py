@@ -5,17 +5,26 @@ from typing import Annotated
 
 import typer
 
-from kvgrove.cli.label.table_flags import RowsArgument, TableFlags, table_flags
+from kvgrove.cli.label.table_flags import (
+    InputFlags,
+    RowsArgument,
+    TableFlags,
+    input_flags,
+    table_flags,
+)
 from kvgrove.cli.options import EngineFlags, engine_flags
 from kvgrove.cli.replica_flags import replica_flags
 from kvgrove.cluster.shares import Replicas
 
 
 @engine_flags(disk_by_default=True)
+@input_flags
 @table_flags
 @replica_flags
 def fill(
+    context: typer.Context,
     flags: EngineFlags,
+    reading: InputFlags,
     table: TableFlags,
     replicas: Replicas | None,
     template: Annotated[
@@ -24,17 +33,21 @@ def fill(
     rows: RowsArgument,
 ) -> None:
     """Fill a template's slots for each row of a file."""
-    from kvgrove.cli.label.run import FillRun
+    from kvgrove.cli.label.run import LabelRun
     from kvgrove.cli.label.task_files import read_template
 
-    FillRun(read_template(template, rows), rows, flags, table, replicas, sys.stdout).run()
+    task_file, named = read_template(template, rows), _is_model_named(context)
+    LabelRun(task_file, rows, flags, named, reading, table, replicas, sys.stdout).run()
 
 
 @engine_flags(disk_by_default=True)
+@input_flags
 @table_flags
 @replica_flags
 def ask(
+    context: typer.Context,
     flags: EngineFlags,
+    reading: InputFlags,
     table: TableFlags,
     replicas: Replicas | None,
     questions: Annotated[
@@ -50,8 +63,14 @@ def ask(
     ] = None,
 ) -> None:
     """Answer questions about each row of a file."""
-    from kvgrove.cli.label.run import FillRun
+    from kvgrove.cli.label.run import LabelRun
     from kvgrove.cli.label.task_files import read_questions
 
     task_file = read_questions(questions, rows, columns, instructions)
-    FillRun(task_file, rows, flags, table, replicas, sys.stdout).run()
+    named = _is_model_named(context)
+    LabelRun(task_file, rows, flags, named, reading, table, replicas, sys.stdout).run()
+
+
+def _is_model_named(context: typer.Context) -> bool:
+    source = context.get_parameter_source("model")
+    return source is not None and source.name == "COMMANDLINE"

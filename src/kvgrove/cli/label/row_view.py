@@ -12,7 +12,7 @@ from rich.text import Text
 from kvgrove import Row
 from kvgrove.labels.cells import as_text
 from kvgrove.labels.templates.parse import Choice, Slot
-from kvgrove.tables.records import Record, Records
+from kvgrove.tables.records import InputTable, Record
 
 _GAP = 2
 _NARROWEST = 8
@@ -23,7 +23,7 @@ class RowView:
     """Shows the values that the model saw, cut to one line, and every slot in full."""
 
     def __init__(
-        self, fields: Sequence[str], slots: Sequence[Slot], records: Records, terminal: TextIO
+        self, fields: Sequence[str], slots: Sequence[Slot], records: InputTable, terminal: TextIO
     ) -> None:
         self._console = Console(file=terminal, highlight=False)
         self._fields, self._slots = fields, slots
@@ -85,8 +85,8 @@ def _label_width(slot: Choice) -> int:
 
 
 def _slot_cell(slot: Slot, row: Row) -> Text:
-    if row.error is not None:
-        return Text("-", "red")
+    if row.error is not None or row.is_empty:
+        return Text("-", "dim" if row.is_empty else "red")
     cell = Text.assemble((_printable(as_text(row.values[slot.name])), "green"))
     if isinstance(slot, Choice):
         scores = row.scores[slot.name]

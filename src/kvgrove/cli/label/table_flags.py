@@ -1,4 +1,4 @@
-"""The arguments and flags that `kvgrove fill` and `ask` share."""
+"""The arguments and flags that the commands for tables share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,18 @@ RowsArgument = Annotated[
 
 
 @dataclass(frozen=True)
+class InputFlags:
+    """How to read the table. These are keywords of `open_records`."""
+
+    encoding: str | None = None
+    header_line: int | None = None
+    quotes: bool | None = None
+
+
+@dataclass(frozen=True)
 class TableFlags:
+    """Which rows `fill` and `ask` label, and what they write."""
+
     output: Path | None = None
     resume: bool = False
     overwrite: bool = False
@@ -28,8 +39,6 @@ class TableFlags:
     calibrate: bool = False
     gold: Sequence[str] = ()
     all_probs: bool = False
-    encoding: str | None = None
-    header_line: int | None = None
     as_json: bool = False
 
 
@@ -37,11 +46,18 @@ def _collect(given: dict[str, Any]) -> TableFlags:
     flags = TableFlags(**given)
     if flags.output is None and flags.resume:
         raise InvalidRequest("--resume needs the file to continue. Name it with -o.")
-    for name, number in (("--limit", flags.limit), ("--header-line", flags.header_line)):
-        if number is not None and number < 1:
-            raise InvalidRequest(f"{name} must be at least 1, not {number}.")
     return flags
 
+
+input_flags = flag_group(
+    "reading",
+    [
+        flag("encoding", str, "NAME", "Of the table, if not UTF-8, UTF-16 or Windows-1252."),
+        flag("header_line", int, "N", "The line of the table that names its columns.", min=1),
+        flag("quotes", bool, None, "Whether quotes enclose cells, or are ordinary text."),
+    ],
+    lambda given: InputFlags(**given),
+)
 
 table_flags = flag_group(
     "table",
@@ -50,12 +66,10 @@ table_flags = flag_group(
         flag("resume", bool, None, "Continue an unfinished OUT.", "--resume"),
         flag("overwrite", bool, None, "Replace OUT.", "--overwrite"),
         flag("keep_going", bool, None, "Leave a bad row's new cells empty.", "--keep-going"),
-        flag("limit", int, "N", "Only the first N rows."),
+        flag("limit", int, "N", "Only the first N rows.", min=1),
         flag("calibrate", bool, None, "Take out the model's bias among options.", "--calibrate"),
         flag("gold", list[str], "SLOT=COLUMN", "Report accuracy on known answers. Repeatable."),
         flag("all_probs", bool, None, "Add the probability of every option.", "--all-probs"),
-        flag("encoding", str, "NAME", "Of ROWS, if not UTF-8, UTF-16 or Windows-1252."),
-        flag("header_line", int, "N", "The line of ROWS that names its columns."),
         flag("as_json", bool, None, "Print JSON Lines.", "--json"),
     ],
     _collect,

@@ -18,6 +18,8 @@ _EXAMPLE = '{"refund": "Is it a refund?", "team": {"text": "Who?", "options": ["
 
 @dataclass(frozen=True)
 class TaskFile:
+    """A template or questions, and the file that they came from."""
+
     path: str
     task: Task
     made_from: dict[str, str]  # Hashes, for `--resume`.
@@ -30,7 +32,8 @@ def read_template(path: str, rows_path: str) -> TaskFile:
         source = path
     elif path.lower().endswith(".json"):
         source = read_json(path)
-        source = source.get("messages", source) if isinstance(source, dict) else source
+        if not isinstance(source, list):
+            raise InvalidRequest(f'{path} must hold a list of messages, as in [{{"role": ...}}].')
     else:
         source = read_text(path)
     task = FillTask(source)
@@ -96,7 +99,7 @@ def _column_names(text: str) -> list[str]:
 
 
 def _is_inline(path: str) -> bool:
-    """Whether an argument is no file's name, but the content itself."""
+    """Whether an argument is the content itself, and not the name of a file."""
     return "{" in path and not os.path.exists(path)
 
 

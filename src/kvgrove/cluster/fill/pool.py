@@ -19,7 +19,10 @@ from kvgrove.frontend import LowMassCount
 class ReplicaPool:
     """Replicas in the Ray that this process is connected to."""
 
-    def __init__(self, order: Order, replicas: int, is_private: bool) -> None:
+    def __init__(
+        self, order: Order, replicas: int, is_private: bool, tokens: tuple[int, int]
+    ) -> None:
+        self.tokens = tokens  # Reused and computed. Those of the replicas are added to it.
         self._order = order
         self._replicas = replicas
         needs = needs_of_each(order.keywords, order.threads, one_machine=is_private)
@@ -35,6 +38,7 @@ class ReplicaPool:
             for filled in self._run(Dealer(records, count, self._replicas), count):
                 if not self.start_seconds:
                     self.start_seconds = time.perf_counter() - called - filled.seconds
+                self.tokens = self.tokens[0] + filled.tokens[0], self.tokens[1] + filled.tokens[1]
                 for message in filled.warnings:
                     if str(message) not in shown:  # Every replica may say the same.
                         shown.add(str(message))

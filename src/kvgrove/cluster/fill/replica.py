@@ -46,32 +46,40 @@ class Filled:
     failure: Error | OSError | None  # It ends the run, and is no row's fault.
     seconds: float  # For the rows alone.
     low_mass: Sequence[RowWarnings] = ()  # One for each row.
+    tokens: tuple[int, int] = (0, 0)  # Those reused and those computed.
+
+
+def tokens_of(engine: Engine) -> tuple[int, int]:
+    """Return the tokens that an engine has reused, and those that it has computed."""
+    stats = engine.stats()
+    return stats.cached_tokens, stats.computed_tokens
 
 
 class FillReplica:
-    """An engine that fills shards. It loads the model with the first."""
+    """An engine that fills shards. It loads the model when the first shard arrives."""
 
     def __init__(self, order: Order) -> None:
         self._order = order
         self._engine: Engine | None = None
 
     def fill(self, shard: Shard) -> Filled:
-        done, failure, seconds = [], None, 0.0
+        done, failure, seconds, tokens = [], None, 0.0, (0, 0)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
                 if self._engine is None:
                     self._engine = self._load(shard)
                     caught.clear()  # The driver has loaded the model too, and shown these.
-                began = time.perf_counter()
+                began, before = time.perf_counter(), tokens_of(self._engine)
                 done = self._rows(self._engine, shard) if shard.records else []
-                seconds = time.perf_counter() - began
+                seconds, after = time.perf_counter() - began, tokens_of(self._engine)
+                tokens = after[0] - before[0], after[1] - before[1]
             except (Error, OSError) as error:
                 failure = error
         messages = [each.message for each in caught]
         shown = [each for each in messages if isinstance(each, UserWarning | RuntimeWarning)]
         rows, low_mass = [row for row, _ in done], [low for _, low in done]
-        return Filled(rows, list(shown), failure, seconds, low_mass)
+        return Filled(rows, list(shown), failure, seconds, low_mass, tokens)
 
     def close(self) -> None:
         if self._engine is not None:
@@ -100,7 +108,7 @@ class FillReplica:
         return engine
 
     def _rows(self, engine: Engine, shard: Shard) -> list[tuple[Row, RowWarnings]]:
-        """The rows without what the driver has or does not need, since they are sent to it."""
+        """Compute a shard's rows. They are sent to the driver without their text and record."""
         if shard.deaths:
             warnings.warn(
                 "A replica died, and its rows are computed again.", RuntimeWarning, stacklevel=1

@@ -6,7 +6,8 @@ from dataclasses import replace
 from kvgrove.cluster.fill.replica import DEATHS, Filled, Shard, Values
 from kvgrove.frontend import FIRST_ROWS, MOST_ROWS
 
-LOAD = Shard(0, ())  # A new replica's first. One that the cluster has no room for holds up no row.
+# A new replica's first shard is empty, so a replica that cannot start holds up no row.
+LOAD = Shard(0, ())
 _SHARD_CHARACTERS = 1 << 20
 _WAITING_A_REPLICA = 32  # Results that may wait for an earlier shard.
 
