@@ -14,13 +14,14 @@ from tests.support.reference import Reference, agreement, natural_ids
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "TORCHDYNAMO_DISABLE": "1"}
+WORKERS = {"GPTQMODEL_CPU_WORKERS": "2"}  # It does not start with one.
 
 
 @pytest.mark.parametrize("name", makers.FORMATS)
 def test_a_checkpoint_by_its_makers_library(name, smollm_folder, new_engine, tmp_path):
     python = os.environ["KVGROVE_MAKERS_PYTHON"]
     command = [python, makers.__file__, name, smollm_folder, tmp_path]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | OFFLINE, check=True)
+    subprocess.run(command, cwd=tmp_path, env=os.environ | OFFLINE | WORKERS, check=True)
     reference = Reference(tmp_path / "floats", natural_ids(smollm_folder, 300))
 
     found = agreement(new_engine(tmp_path / "packed", backend="native"), reference)

@@ -62,17 +62,10 @@ def test_a_damaged_file_is_named(folder, name, content):
         read_tokenizer_folder(folder)
 
 
-def test_a_tokenizer_that_is_not_utf8_says_so(folder):
-    path = folder / "tokenizer.json"
-    path.write_text(path.read_text("utf-8"), "utf-16")
-
-    with pytest.raises(ModelError, match="Save it as UTF-8"):
-        read_tokenizer_folder(folder)
-
-
-def test_files_saved_by_a_windows_editor_read_the_same(folder):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_by_a_windows_editor_read_the_same(folder, encoding):
     original = read_tokenizer_folder(folder)
-    for name, encoding in (("tokenizer.json", "utf-8-sig"), ("tokenizer_config.json", "utf-16")):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
         (folder / name).write_text((folder / name).read_text("utf-8"), encoding)
 
     saved = read_tokenizer_folder(folder)

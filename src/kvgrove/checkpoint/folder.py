@@ -15,11 +15,12 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
 def read_text(path: Path) -> str:
-    """Read a UTF-8 file, with or without a byte order mark."""
+    """Read a file in UTF-8, -16 or -32, as `json.loads` reads bytes."""
+    stored = _read_bytes(path)
     try:
-        return _read_bytes(path).decode("utf-8-sig")
+        return stored.decode(json.detect_encoding(stored))
     except UnicodeDecodeError as error:
-        raise ModelError(f"{path} is damaged, or not UTF-8 text. Save it as UTF-8.") from error
+        raise ModelError(f"{path} is damaged, or not Unicode text. Save it as UTF-8.") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
