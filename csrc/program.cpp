@@ -24,8 +24,8 @@ Program::Program(const Kernels& kernels, std::vector<int> widths, std::vector<Kv
                 shape.head_dim <= kMaxHeadDim,
             "the shape of keys and values is out of range");
     shape.scaled = kernels.family == Family::kInt16;
-    shape.offset = page_size_;
-    page_size_ += shape.heads * shape.head_size();
+    shape.offset = page_sizes_[shape.windowed];
+    page_sizes_[shape.windowed] += shape.heads * shape.head_size();
   }
 }
 
@@ -43,10 +43,10 @@ void Program::check(const Batch& batch) const {
   for (int32_t token : batch.tokens) {
     require(token >= 0 && token < token_limit_, "a token is out of range");
   }
-  const size_t pool_pages = page_size_ ? batch.pool.size / page_size_ : SIZE_MAX;
-  for (int32_t page : batch.pages) {
-    require(page >= 0 && static_cast<size_t>(page) < pool_pages, "a page is outside the pool");
-  }
+  check_pages(batch.pages, batch.pool.size, false);
+  check_pages(batch.window_pages, batch.window_pool.size, true);
+  require(!page_size(true) || batch.window_pages.size() == batch.pages.size(),
+          "the window pages do not match the pages");
   size_t tokens = 0, pages = 0, wanted = 0;
   for (const Span& span : batch.spans) {
     const int64_t end = int64_t{span.start} + span.count;
@@ -65,6 +65,14 @@ void Program::check(const Batch& batch) const {
   require(wanted * batch.taps.size() * tap_width_ == batch.hidden.size,
           "the hidden states have the wrong size");
   if (snapshot_size_) check_slots(batch);
+}
+
+void Program::check_pages(const std::vector<int32_t>& pages, size_t pool_size,
+                          bool windowed) const {
+  const size_t pool_pages = page_size(windowed) ? pool_size / page_size(windowed) : SIZE_MAX;
+  for (int32_t page : pages) {
+    require(page >= 0 && static_cast<size_t>(page) < pool_pages, "a page is outside the pool");
+  }
 }
 
 // Spans run side by side, so none may touch a slot that another writes.
@@ -91,10 +99,13 @@ void Program::check_slots(const Batch& batch) const {
 // Calls body(where a head starts in the page, its slots).
 template <class Body>
 void Program::for_heads(size_t page_size, int first, const State& state, Body body) const {
-  require(page_size == static_cast<size_t>(page_size_), "a page has the wrong size");
-  if (kv_.empty()) return;
+  require(page_size == static_cast<size_t>(page_sizes_[state.windowed]),
+          "a page has the wrong size");
+  if (page_size == 0) return;
   size_t token_size = 0;
-  for (const KvShape& kv : kv_) token_size += 2 * kv.heads * kv.head_dim;
+  for (const KvShape& kv : kv_) {
+    if (kv.windowed == state.windowed) token_size += 2 * kv.heads * kv.head_dim;
+  }
   const ptrdiff_t tokens = state.values.size / token_size;
   require(state.values.size % token_size == 0 && state.first >= 0 && state.count >= 0 &&
               state.first <= tokens - state.count,
@@ -103,6 +114,7 @@ void Program::for_heads(size_t page_size, int first, const State& state, Body bo
   const IeeeMode mode;
   uint16_t* layer = state.values.data;
   for (const KvShape& kv : kv_) {
+    if (kv.windowed != state.windowed) continue;
     const ptrdiff_t side = kv.heads * tokens * kv.head_dim;
     for (int head = 0; head < kv.heads; ++head) {
       uint16_t* keys = layer + (head * tokens + state.first) * kv.head_dim;

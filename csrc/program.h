@@ -9,6 +9,7 @@ namespace kvgrove {
 // One layer's keys and values in a page. Sizes count 16-bit numbers.
 struct KvShape {
   int heads, head_dim;
+  bool windowed = false;  // It lies in the pool of window pages.
   // The program sets these two.
   bool scaled = false;  // Each key and value has a byte for its scale.
   ptrdiff_t offset = 0;
@@ -51,6 +52,9 @@ struct Batch {
   Memory<float> snapshots = {};
   std::vector<int32_t> taps = {};
   Memory<float> hidden = {};  // [wanted token][entry of `taps`][column]
+  // For the windowed layers, if there are any. Entries outside a row's window are never read.
+  std::vector<int32_t> window_pages = {};
+  Memory<uint16_t> window_pool = {};
 };
 
 // Keys and values outside the pool, as [layer][keys, values][head][token][dimension], and which of
@@ -58,6 +62,7 @@ struct Batch {
 struct State {
   Memory<uint16_t> values;
   int first, count;
+  bool windowed = false;  // Whether the layers are the windowed ones, or all others.
 };
 
 class Program {
@@ -74,7 +79,7 @@ class Program {
   void read_slots(Memory<const uint16_t> page, int first, const State& state) const;
   void write_slots(Memory<uint16_t> page, int first, const State& state) const;
 
-  ptrdiff_t page_size() const { return page_size_; }
+  ptrdiff_t page_size(bool windowed = false) const { return page_sizes_[windowed]; }
 
  private:
   friend class Step;
@@ -98,6 +103,7 @@ class Program {
   void check(const Slice& slice) const;
   void check_state(int64_t offset, int64_t size);
   void check(const Batch& batch) const;
+  void check_pages(const std::vector<int32_t>& pages, size_t pool_size, bool windowed) const;
   void check_slots(const Batch& batch) const;
   int width(int buffer) const;
   template <class Body>
@@ -106,7 +112,7 @@ class Program {
   const Kernels& kernels_;
   const std::vector<int> widths_;
   std::vector<KvShape> kv_;
-  ptrdiff_t page_size_ = 0;
+  ptrdiff_t page_sizes_[2] = {};  // Of the full layers, and of the windowed ones.
   const int64_t snapshot_size_;
   std::vector<Op> ops_;
   int token_limit_ = INT32_MAX, position_limit_ = 1 << 30, logits_stride_ = 0;

@@ -9,7 +9,7 @@ namespace {
 
 using Columns = std::array<int, 3>;
 using MaybeVector = std::optional<Vector>;
-using MaybeOrder = std::optional<Array<const int32_t>>;
+using MaybeInts = std::optional<Array<const int32_t>>;
 
 Slice slice(const Columns& columns) { return {columns[0], columns[1], columns[2]}; }
 
@@ -18,29 +18,36 @@ std::optional<Slice> slice(const std::optional<Columns>& columns) {
 }
 
 void read_slots(const Program& program, Array<const uint16_t> page, int slot, Array<uint16_t> out,
-                int first, int count) {
+                int first, int count, bool windowed) {
   nb::gil_scoped_release unlocked;
-  program.read_slots(memory_of(page), slot, {memory_of(out), first, count});
+  program.read_slots(memory_of(page), slot, {memory_of(out), first, count, windowed});
 }
 
 void write_slots(const Program& program, Array<uint16_t> page, int slot,
-                 Array<const uint16_t> given, int first, int count) {
+                 Array<const uint16_t> given, int first, int count, bool windowed) {
   const Memory<uint16_t> state{const_cast<uint16_t*>(memory_of(given).data), given.size()};
   nb::gil_scoped_release unlocked;
-  program.write_slots(memory_of(page), slot, {state, first, count});
+  program.write_slots(memory_of(page), slot, {state, first, count, windowed});
 }
 
 void run(Program& program, BoundWorkers& workers, Array<const int32_t> tokens,
          Array<const int32_t, 2> spans, Array<const int32_t> pages, Array<uint16_t> pool,
          Array<float, 2> logits, std::optional<Array<float>> snapshots, std::vector<int32_t> taps,
-         std::optional<Array<float, 3>> hidden) {
+         std::optional<Array<float, 3>> hidden, MaybeInts window_pages,
+         std::optional<Array<uint16_t>> window_pool) {
   require(spans.shape(1) * sizeof(int32_t) == sizeof(Span), "a span has ten numbers");
   const auto* first = reinterpret_cast<const Span*>(memory_of(spans).data);
   // Indices are copied, so that no other thread can change them after the checks.
-  const Batch batch{copy<int32_t>(tokens), {first, first + spans.shape(0)},
-                    copy<int32_t>(pages),  memory_of(pool),
-                    memory_of(logits),     snapshots ? memory_of(*snapshots) : Memory<float>{},
-                    std::move(taps),       hidden ? memory_of(*hidden) : Memory<float>{}};
+  const Batch batch{copy<int32_t>(tokens),
+                    {first, first + spans.shape(0)},
+                    copy<int32_t>(pages),
+                    memory_of(pool),
+                    memory_of(logits),
+                    snapshots ? memory_of(*snapshots) : Memory<float>{},
+                    std::move(taps),
+                    hidden ? memory_of(*hidden) : Memory<float>{},
+                    copy<int32_t>(window_pages),
+                    window_pool ? memory_of(*window_pool) : Memory<uint16_t>{}};
   nb::gil_scoped_release unlocked;
   program.run(workers.get(), batch);
 }
@@ -99,7 +106,7 @@ void bind_row_ops(nb::class_<Program>& program) {
       [](Program& self, const BoundMatrix& gate, const BoundMatrix& up, const BoundMatrix& down,
          MaybeVector gate_bias, MaybeVector up_bias, MaybeVector down_bias, int input, int router,
          int output, int top_k, bool renormalize, Vector scales, Activation activation, float alpha,
-         float limit, bool accumulate, MaybeOrder gate_up_order, MaybeOrder down_order) {
+         float limit, bool accumulate, MaybeInts gate_up_order, MaybeInts down_order) {
         self.add(ExpertsOp{input,
                            router,
                            output,
@@ -159,22 +166,30 @@ void bind_program(nb::module_& module) {
   program.def(
       "__init__",
       [](Program* self, const Target& target, std::vector<int> widths,
-         const std::vector<std::pair<int, int>>& shapes, int64_t snapshot_size) {
+         const std::vector<std::pair<int, int>>& shapes, int64_t snapshot_size,
+         const std::vector<size_t>& windowed) {
         std::vector<KvShape> kv;
         for (const auto& [heads, head_dim] : shapes) kv.push_back({heads, head_dim});
+        for (size_t layer : windowed) {
+          require(layer < kv.size(), "no such layer");
+          kv[layer].windowed = true;
+        }
         new (self) Program(*target.kernels, std::move(widths), std::move(kv), snapshot_size);
       },
-      "target"_a, "widths"_a, "kv_shapes"_a, "snapshot_size"_a = 0);
+      "target"_a, "widths"_a, "kv_shapes"_a, "snapshot_size"_a = 0,
+      "windowed"_a = std::vector<size_t>());
   bind_row_ops(program);
   bind_ops_with_state(program);
-  program.def_prop_ro("page_size", &Program::page_size)
+  program.def_prop_ro("page_size", [](const Program& self) { return self.page_size(); })
+      .def_prop_ro("window_page_size", [](const Program& self) { return self.page_size(true); })
       .def("read_slots", read_slots, "page"_a.noconvert(), "slot"_a, "out"_a.noconvert(), "first"_a,
-           "count"_a)
+           "count"_a, "windowed"_a = false)
       .def("write_slots", write_slots, "page"_a.noconvert(), "slot"_a, "state"_a.noconvert(),
-           "first"_a, "count"_a)
+           "first"_a, "count"_a, "windowed"_a = false)
       .def("run", run, "workers"_a, "tokens"_a, "spans"_a, "pages"_a, "pool"_a.noconvert(),
            "logits"_a.noconvert(), "snapshots"_a.noconvert() = nb::none(),
-           "taps"_a = std::vector<int32_t>(), "hidden"_a.noconvert() = nb::none());
+           "taps"_a = std::vector<int32_t>(), "hidden"_a.noconvert() = nb::none(),
+           "window_pages"_a = nb::none(), "window_pool"_a.noconvert() = nb::none());
 }
 
 }  // namespace kvgrove

@@ -45,9 +45,10 @@ void Step::run(const AttendOp& op) {
   const KvShape& kv = program_.kv_[op.layer];
   const int heads = op.queries.size / kv.head_dim, group = heads / kv.heads;
   const bool turns = op.rotary != kNoBuffer;
+  use_page_table(kv.windowed ? batch_.window_pages : batch_.pages);
   const Attention attention{rows_.data(),
-                            batch_.pool.data + kv.offset,
-                            program_.page_size(),
+                            (kv.windowed ? batch_.window_pool : batch_.pool).data + kv.offset,
+                            program_.page_size(kv.windowed),
                             kv.head_size(),
                             work(0, rows_.size() * heads * kv.padded_dim()),
                             ptrdiff_t{row_count()} * group,
@@ -74,6 +75,13 @@ void Step::run(const AttendOp& op) {
     narrow();
   }
   if (!rows_.empty()) attend(attention);
+}
+
+// Both tables have the same shape, so each row keeps its offset.
+void Step::use_page_table(const std::vector<int32_t>& table) {
+  if (table.data() == page_table_) return;
+  for (Row& row : rows_) row.pages = table.data() + (row.pages - page_table_);
+  page_table_ = table.data();
 }
 
 void Step::narrow_queries(const Attention& attention) {

@@ -52,6 +52,7 @@ class Step {
 
   // attention.cpp
   void run(const AttendOp& op);
+  void use_page_table(const std::vector<int32_t>& table);
   void narrow_queries(const Attention& attention);
   void attend(const Attention& attention);
 
@@ -92,6 +93,7 @@ class Step {
   const Batch& batch_;
   std::vector<float*> buffers_;
   std::vector<Row> rows_;
+  const int32_t* page_table_ = batch_.pages.data();  // The one that `rows_` point into.
   std::vector<int> wanted_;
   std::vector<int> first_rows_;   // Of each span, until the rows are narrowed.
   bool last_with_state_ = false;  // Of the op that is running.

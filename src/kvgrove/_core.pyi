@@ -106,8 +106,12 @@ class Program:
         widths: Sequence[int],
         kv_shapes: Sequence[tuple[int, int]],
         snapshot_size: int = 0,
+        windowed: Sequence[int] = (),
     ) -> None:
-        """Each of `kv_shapes` is a layer's heads and their size. A snapshot is so many floats."""
+        """Each of `kv_shapes` is a layer's heads and their size. A snapshot is so many floats.
+
+        The layers numbered in `windowed` lie in a second pool, with a page table of their own.
+        """
     def embed(
         self,
         table: Matrix,
@@ -213,12 +217,26 @@ class Program:
     ) -> None: ...
     @property
     def page_size(self) -> int: ...
+    @property
+    def window_page_size(self) -> int: ...
     def read_slots(
-        self, page: NDArray[np.uint16], slot: int, out: NDArray[np.uint16], first: int, count: int
+        self,
+        page: NDArray[np.uint16],
+        slot: int,
+        out: NDArray[np.uint16],
+        first: int,
+        count: int,
+        windowed: bool = False,
     ) -> None:
         """Copy `count` tokens from `slot` on into a run of tokens' state, from its `first` on."""
     def write_slots(
-        self, page: NDArray[np.uint16], slot: int, state: NDArray[np.uint16], first: int, count: int
+        self,
+        page: NDArray[np.uint16],
+        slot: int,
+        state: NDArray[np.uint16],
+        first: int,
+        count: int,
+        windowed: bool = False,
     ) -> None: ...
     def run(
         self,
@@ -231,6 +249,8 @@ class Program:
         snapshots: _Floats | None = None,
         taps: Sequence[int] = (),
         hidden: _Floats | None = None,
+        window_pages: NDArray[np.int32] | None = None,
+        window_pool: NDArray[np.uint16] | None = None,
     ) -> None:
         """One step. `hidden` gets [wanted row, entry of `taps`, column].
 

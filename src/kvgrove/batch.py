@@ -5,12 +5,15 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 PAGE_SIZE = 32
+# If every layer is windowed, a page of the tree holds no state. It counts for its node's memory.
+EMPTY_PAGE_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Paged:
 
     heads: int
     head_dim: int
+    window: int = 0  # If only so many of the last tokens are ever read.
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,46 @@ class StateLayout:
     @cached_property
     def bytes_per_token(self) -> int:
         return 2 * sum(map(math.prod, self.tensors(1).values()))
+
+    @cached_property
+    def window(self) -> int:
+        """The longest sliding window, or 0 for a model without any."""
+        return max((each.window for each in self.layers if isinstance(each, Paged)), default=0)
+
+    def part(self, *, windowed: bool) -> "StateLayout":
+        """The layers that lie in window pages, or else those that lie in the tree's own pages."""
+        own = (
+            each if isinstance(each, Paged) and bool(each.window) == windowed else None
+            for each in self.layers
+        )
+        return StateLayout(tuple(own), self.dtype)
+
+    def by_tensor(self, state: memoryview) -> dict[str, memoryview]:
+        """The bytes of each tensor in the state of a run of tokens."""
+        shapes = self.tensors(len(state) // (self.bytes_per_token or 1))
+        ends = accumulate((2 * math.prod(shape) for shape in shapes.values()), initial=0)
+        return {name: state[a:b] for name, (a, b) in zip(shapes, pairwise(ends), strict=True)}
+
+    def split(self, state: memoryview) -> tuple[memoryview, memoryview]:
+        """The state of a run of tokens as that of its two parts: the full layers, the windowed."""
+        if not self.window:
+            return state, memoryview(b"")
+        tensors = self.by_tensor(state)
+        full, windowed = (
+            memoryview(
+                bytearray().join(tensors[name] for name in self.part(windowed=each).tensors(0))
+            )
+            for each in (False, True)
+        )
+        return full, windowed
+
+    def join(self, full: memoryview, windowed: memoryview) -> memoryview:
+        """Undo `split`."""
+        if not self.window:
+            return full
+        tensors = self.part(windowed=False).by_tensor(full)
+        tensors |= self.part(windowed=True).by_tensor(windowed)
+        return memoryview(bytearray().join(tensors[name] for name in self.tensors(0)))
 
     def snapshot_tensors(self) -> dict[str, tuple[int, ...]]:
         return {
@@ -137,6 +181,9 @@ class Batch(NamedTuple):
     pages: NDArray[np.int32]  # The spans' page tables, one after another.
     copies: Sequence[tuple[int, int]]  # Source and target pages, to copy first and in this order.
     asks: Asks
+    # The same two for the windowed layers. By default their pages have the numbers of `pages`.
+    window_pages: NDArray[np.int32] | None = None
+    window_copies: Sequence[tuple[int, int]] = ()
 
 
 class Answer(NamedTuple):

@@ -92,8 +92,8 @@ def default_kernels() -> str:
 
 
 def page_bytes(engine: Engine) -> int:
-    """What `PAGE_SIZE` tokens take of `memory`."""
-    return engine._instance.tree.page_bytes
+    """The most that `PAGE_SIZE` tokens take of `memory`."""
+    return engine._instance.tree.whole_page_bytes
 
 
 def branches(engine: Engine, scope: str | None, limit: int) -> list[Branch]:

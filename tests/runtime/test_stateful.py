@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 from kvgrove import CacheFull
 from kvgrove.backends.base import Variant
 from kvgrove.batch import PAGE_SIZE
-from kvgrove.cache.tree import Budget, Snapshot, pages_for, shared_length
+from kvgrove.cache.tree import Budget, Snapshot, WindowPage, pages_for, shared_length
 from kvgrove.runtime.generation import Generation, read_options
 from kvgrove.runtime.instance import Instance
 from kvgrove.runtime.loop import Loop
@@ -81,7 +81,12 @@ class Machine(RuleBasedStateMachine):
         max_rows=st.sampled_from([2, 5, 64]),
     )
     def start(self, pages, chunk_size, max_rows):
-        self.budget = Budget(2 * pages + 4 * self.model_options.get("recurrent", False))
+        pages *= 1 + bool(self.model_options.get("window"))
+        self.budget = Budget(
+            2 * pages
+            + 2 * ("window" in self.model_options)
+            + 4 * self.model_options.get("recurrent", False)
+        )
         # The second instance is a variant, whose pages are larger.
         self.loop = Loop(self.budget, chunk_size)  # Its thread is never started.
         model = toy.ToyModel(self.tokenizer, CONTEXT, max_rows, **self.model_options)
@@ -193,7 +198,7 @@ class Machine(RuleBasedStateMachine):
         self.write(self.instances[instance], self.prompt(recipe), scope)
 
     def write(self, instance, prompt, scope):
-        state = np.uint16(toy.states(prompt) * 2).data.cast("B")
+        state = np.uint16(toy.states(prompt) * (4 if instance.layout.window else 2)).data.cast("B")
         try:
             assert instance.runner.write_state(prompt, scope, 0, [state]) == len(prompt)
         except CacheFull:
@@ -269,7 +274,7 @@ class Machine(RuleBasedStateMachine):
             self.sequences.append(list(work.tokens))
             whole = work.error is None and not work.cancelled
             if isinstance(work.error, CacheFull):
-                needed = pages_for(len(work.tokens)) * work.tree.page_bytes + work.tree.slots.size
+                needed = work.tree.bytes_for(len(work.tokens))
                 assert needed + self.budget.pinned > self.budget.limit
                 self.seen["too large"] += 1
             elif work.error is not None:
@@ -327,16 +332,51 @@ class Machine(RuleBasedStateMachine):
                 assert not node.growing or any(lease.end is node for lease in flying)
                 everything.append(node)
 
+        windows = [*self.window_pages_are_accounted_for(leases)]
+        everything += windows
         budget, idle = self.budget, {node: rank for rank, node in enumerate(self.budget.idle)}
         assert budget.used <= budget.limit
         assert budget.used - reserved_bytes == sum(node.size for node in everything)
         assert budget.held - reserved_bytes == sum(node.size for node in everything if node.holds)
         assert budget.pinned == sum(node.size for node in everything if node.pins)
         assert set(idle) == {node for node in everything if not node.holds}
-        assert all(rank < idle.get(node.parent, len(idle)) for node, rank in idle.items())
+        assert all(
+            rank < idle.get(node.parent, len(idle))
+            for node, rank in idle.items()
+            if not isinstance(node, WindowPage)
+        )
+
+    def window_pages_are_accounted_for(self, leases):
+        """Each is free, or beside a page whose state it has. Gives those that are not free."""
+        holds = Counter(w for each in leases if each.window for w in each.window.held.values())
+        for instance in self.instances:
+            tree = instance.tree
+            pins = Counter(window for each in tree.pinned_windows.values() for window in each)
+            nodes = {
+                node.page: (node, tokens)
+                for root in tree.roots.values()
+                for node, tokens in walk(root)
+            }
+            numbers = [window.page for window in tree.windows.values()] + tree.window_pages.free
+            assert sorted(numbers) == [*range(tree.window_pages.count)]
+            for owner, window in tree.windows.items():
+                assert (window.holds, window.pins) == (holds[window] + pins[window], pins[window])
+                if owner in nodes:
+                    node, tokens = nodes[owner]
+                    states = toy.states(tokens)[-len(node.tokens) :][: window.length]
+                    stored = instance.backend.windows.pages[window.page, : window.length]
+                    assert stored.tolist() == states
+                    assert node.holds or not window.holds
+                else:
+                    assert window.holds  # Beside a page that is reserved.
+                yield window
+            self.seen["window freed"] += bool(tree.window) and nodes.keys() > tree.windows.keys()
+        for lease in leases:
+            assert not lease.window or len(lease.window.held) <= lease.tree.most_window_pages
 
 
 ALWAYS = {"evicted", "preempted", "too large", "hit inside a page", "slid"}
+WINDOWS = {"replayed", "window freed"}
 IN_FLIGHT = {f"{event} in flight" for event in ("cancelled", "preempted", "evicted", "forked")}
 
 
@@ -347,8 +387,10 @@ IN_FLIGHT = {f"{event} in flight" for event in ("cancelled", "preempted", "evict
         ({}, ALWAYS),
         ({"overlaps": True}, ALWAYS | IN_FLIGHT | {"planned ahead"}),
         ({"recurrent": True}, ALWAYS | {"replayed", "snapshot evicted"}),
+        ({"window": 9}, ALWAYS | WINDOWS),
+        ({"window": 40, "overlaps": True}, ALWAYS | WINDOWS | IN_FLIGHT | {"planned ahead"}),
     ],
-    ids=["plain", "overlapping", "recurrent"],
+    ids=["plain", "overlapping", "recurrent", "windowed", "windowed and overlapping"],
 )
 def test_any_interleaving_keeps_answers_right_and_pages_accounted_for(
     tiny_folder, runs, options, events

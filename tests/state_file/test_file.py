@@ -168,8 +168,8 @@ def test_a_snapshot_without_a_place_among_the_tokens_is_damage(path, position):
 
 
 def test_a_later_version_asks_for_an_upgrade(path):
-    rewrite(path, lambda header: header["__metadata__"].update(version="2"))
-    with pytest.raises(StateError, match=r"version 2.*Upgrade"):
+    rewrite(path, lambda header: header["__metadata__"].update(version="3"))
+    with pytest.raises(StateError, match=r"version 3.*Upgrade"):
         load(path)
 
 

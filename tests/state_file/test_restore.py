@@ -232,9 +232,9 @@ def test_calls_wait_for_the_memory_of_a_thread_that_saves_in_a_loop(new_engine, 
 @pytest.mark.native_only
 def test_a_save_holds_no_pin_that_a_ctrl_c_could_leave_behind(engine, tmp_path, monkeypatch):
     runner, pinned = engine._instance.runner, []
-    read = runner.read_state
+    read = runner.read_pages
     monkeypatch.setattr(
-        runner, "read_state", lambda *what: pinned.append(len(runner.tree.pins)) or read(*what)
+        runner, "read_pages", lambda *what: pinned.append(len(runner.tree.pins)) or read(*what)
     )
     engine.context(IDS).save(tmp_path / "s")
     assert pinned == [0]

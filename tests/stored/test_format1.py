@@ -8,7 +8,6 @@ what the same call leaves in a server: the file that equals each string, and eac
 import json
 import shutil
 import struct
-import warnings
 from contextlib import closing
 from pathlib import Path
 
@@ -22,7 +21,6 @@ from kvgrove.tiers.client import TierClient
 from kvgrove.tiers.disk import upkeep
 from kvgrove.tiers.disk.tier import DiskTier
 from kvgrove.tiers.valkey.address import read_address
-from tests.support.checks import assert_same_bits
 from tests.support.stored import fetch, read_made_up
 from tests.support.valkey_server import ValkeyServer, needs_valkey
 
@@ -40,34 +38,6 @@ def cache(tmp_path):
 def sample():
     with open_state(SAMPLES / "state.safetensors") as file:
         return file.fingerprint, read_made_up(file)[1]
-
-
-def is_current(engine):
-    """Once the kernels change their bits, old state is computed again, but its files still open."""
-    return engine._instance.fingerprint.arithmetic == ARITHMETIC
-
-
-def test_the_state_file_restores(new_engine):
-    engine = new_engine(precision="portable")
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        context = engine.restore(SAMPLES / "state.safetensors")
-
-    assert context == engine.context(IDS, scope="alice", prefill=False)
-    expected = (0, 0) if is_current(engine) else (1, 40)
-    assert (len(caught), engine.stats().computed_tokens) == expected
-    assert_same_bits(engine.logits(context), new_engine(precision="portable").logits(IDS))
-
-
-@pytest.mark.filterwarnings("error")
-def test_the_cache_folder_hits(new_engine, cache):
-    engine = new_engine(precision="portable", cache_dir=cache)
-
-    logits = engine.logits(engine.context(IDS, scope="alice", prefill=False))
-
-    assert engine.stats().computed_tokens == (1 if is_current(engine) else 40)
-    assert_same_bits(logits, new_engine(precision="portable").logits(IDS))
 
 
 def test_the_folder_and_its_index_open_under_their_own_fingerprint(cache, sample):

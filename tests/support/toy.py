@@ -1,6 +1,6 @@
 """A model simple enough to check by hand: a token's state is a hash of all tokens up to it."""
 
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import accumulate
 
 import numpy as np
@@ -24,7 +24,12 @@ def mix(state, token):
 
 
 def states(tokens):
-    return list(accumulate(tokens, mix, initial=1))[1:]
+    return list(_states(tuple(tokens)))
+
+
+@lru_cache(4096)  # The stateful test asks for those of every page after every step.
+def _states(tokens):
+    return tuple(accumulate(tokens, mix, initial=1))[1:]
 
 
 def logits_after(state, token):
@@ -44,28 +49,54 @@ class ToyModel:
     vocab_size, eos_ids, exact, kernels = len(TOKENS), frozenset(), True, "toy"
     watch, layer_count, generation_defaults = None, 1, GenerationDefaults()
 
-    def __init__(self, tokenizer, context_size, max_rows=64, overlaps=False, recurrent=False):
+    def __init__(
+        self, tokenizer, context_size, max_rows=64, overlaps=False, recurrent=False, window=0
+    ):
         self.tokenizer, self._context_size = tokenizer, context_size
-        self._options = max_rows, overlaps, recurrent
+        self._options = max_rows, overlaps, recurrent, window
 
     def open(self, variant, memory):
         backend = ToyBackend(len(variant.layers), memory, *self._options)
         return backend, self._context_size, Fingerprint({}, "toy")
 
 
-class ToyBackend:
+class ToyPages:
+    def __init__(self, page_bytes, memory):
+        self.page_bytes = page_bytes
+        self.pages = np.full((memory // page_bytes, PAGE_SIZE), GARBAGE)
+
+    def copy_page(self, source, target):
+        self.pages[target] = self.pages[source]
+
+    def write_state(self, pages, positions, state, start):
+        keys = np.frombuffer(state, np.uint16)
+        for position in positions:
+            self.pages[pages[position // PAGE_SIZE], position % PAGE_SIZE] = keys[position - start]
+
+    def read_state(self, pages, positions):
+        keys = [self.pages[pages[at // PAGE_SIZE], at % PAGE_SIZE] for at in positions]
+        return np.uint16(keys * 2).data.cast("B")
+
+    def release_pages(self, pages):
+        self.pages[list(pages)] = GARBAGE
+
+
+class ToyBackend(ToyPages):
     """Reads every earlier slot through the page table, as attention does.
 
-    If it is `recurrent`, the state at a span's start must also come from the right slot.
+    If it is `recurrent`, the state at a span's start must also come from the right slot. If
+    it has a `window`, the last tokens' state must be in the window pages too.
     """
 
-    def __init__(self, page_bytes, memory, max_rows, overlaps, recurrent):
+    def __init__(self, page_bytes, memory, max_rows, overlaps, recurrent, window):
+        super().__init__(page_bytes, memory)
+        self.windows = ToyPages(2 * page_bytes, memory)
         hashed = [Recurrent((("hash", (1,)),))] * recurrent
-        self.layout = StateLayout((Paged(heads=1, head_dim=1), *hashed), "f16")
+        windowed = [Paged(1, 1, window)] * bool(window)
+        self.layout = StateLayout((*windowed, Paged(heads=1, head_dim=1), *hashed), "f16")
         self.slots = np.full(memory // 4, GARBAGE, np.float32)
-        self.page_bytes, self.max_rows, self.overlaps = page_bytes, max_rows, overlaps
+        self.max_rows, self.overlaps = max_rows, overlaps
         self._drawn = []
-        self.pages = np.full((memory // page_bytes, PAGE_SIZE), GARBAGE)
         self.failing = False
         self.steps = []
 
@@ -74,7 +105,10 @@ class ToyBackend:
         self.steps.append(spans)
         for source, target in batch.copies:
             self.copy_page(source, target)
-        rows, written = [], set()
+        for source, target in batch.window_copies:
+            self.windows.copy_page(source, target)
+        rows, written, window = [], set(), self.layout.window
+        beside = dict(zip(batch.pages, batch.window_pages, strict=True)) if window else {}
         for span in spans:
             others = [each.scan for each in spans if each is not span]
             used = {slot for s in others for slot in (s.state_in, s.state_out, s.save_slot)}
@@ -90,15 +124,24 @@ class ToyBackend:
             scan = span.scan
             if self.layout.snapshot_bytes:
                 state *= state == (int(self.slots[scan.state_in]) if scan.state_in >= 0 else 1)
+            if window:
+                seen = self.windows.pages[[beside[page] for page in span.pages]].ravel()
+                first = max(span.start - window + 1, 0)
+                state *= seen[first : span.start].tolist() == before[first:]
             for position, token in enumerate(span.tokens, span.start):
                 token = self._drawn[~token] if token < 0 else token
                 state = mix(state, token)
                 slot = span.pages[position // PAGE_SIZE], position % PAGE_SIZE
+                places = [(self.pages, slot)]
+                places += [(self.windows.pages, (beside[slot[0]], slot[1]))] if window else []
                 if position >= span.write_from:
-                    assert slot not in written
+                    # A replay writes what is there again, and may meet another on its way.
+                    assert slot not in written or (window and self.pages[slot] in (state, GARBAGE))
                     written.add(slot)
-                    self.pages[slot] = GARBAGE if self.failing else state
-                elif self.pages[slot] != state:
+                    for pages, at in places:
+                        is_replay = window and pages[at] == state
+                        pages[at] = GARBAGE if self.failing and not is_replay else state
+                elif any(pages[at] != state for pages, at in places):
                     state = 0
                 for target, at in (scan[1:3], scan[3:5]):
                     if target >= 0 and at == position + 1:
@@ -117,18 +160,6 @@ class ToyBackend:
 
         return wait
 
-    def copy_page(self, source, target):
-        self.pages[target] = self.pages[source]
-
-    def write_state(self, pages, positions, state, start):
-        keys = np.frombuffer(state, np.uint16)
-        for position in positions:
-            self.pages[pages[position // PAGE_SIZE], position % PAGE_SIZE] = keys[position - start]
-
-    def read_state(self, pages, positions):
-        keys = [self.pages[pages[at // PAGE_SIZE], at % PAGE_SIZE] for at in positions]
-        return np.uint16(keys * 2).data.cast("B")
-
     def read_snapshot(self, slot):
         return self.slots[slot : slot + 1].copy().data.cast("B")
 
@@ -141,12 +172,9 @@ class ToyBackend:
     def close(self):
         pass
 
-    def release_pages(self, pages):
-        self.pages[list(pages)] = GARBAGE
-
 
 def toy_engine(tokenizer, memory=10_000, chunk_size=288, **options):
-    """An engine on the toy model. A page takes 1 byte of `memory`, and a snapshot 4."""
+    """An engine on the toy model. Of `memory`, a page takes 1, a window page 2, a snapshot 4."""
     loop = Loop(Budget(memory), chunk_size)
     loop.start()
     model = ToyModel(tokenizer, 4096, **options)

@@ -22,28 +22,15 @@ from kvgrove.models.steering import Steering, follow_layers, read_steering, stee
 from kvgrove.text.tokenizer import Tokenizer
 
 
-class Backend(Protocol):
-    """One model with its own pool of pages. One thread at a time may use it.
+class Pages(Protocol):
+    """A pool of pages, for the full layers of a model or for its windowed ones."""
 
-    Calls take effect in their order, even if a step is still running. So a page that a step in
-    flight uses may be given to another at once.
-    """
-
-    layout: StateLayout
     page_bytes: int
-    max_rows: int  # The most rows of a step, and so the most sequences that run at once.
-    overlaps: bool  # Whether `launch` returns before its step is done, and takes negative tokens.
-
-    def launch(self, batch: Batch) -> Callable[[], Results]:
-        """Start a step. Returns a function that waits for its results."""
-
-    def lens(self, states: NDArray[np.float32]) -> NDArray[np.float32]:
-        """What the final norm and the head make of up to `max_rows` hidden states."""
 
     def copy_page(self, source: int, target: int) -> None: ...
 
     def read_state(self, pages: Sequence[int], positions: range) -> memoryview:
-        """The state at `positions` of the sequence in `pages`, as `layout` has it."""
+        """The state at `positions` of the sequence in `pages`, for this pool's layers."""
 
     def write_state(
         self, pages: Sequence[int], positions: range, state: memoryview, start: int
@@ -53,6 +40,21 @@ class Backend(Protocol):
     def release_pages(self, pages: Iterable[int]) -> None:
         """Give their memory back to the system. Their contents are lost."""
 
+
+class Backend(Pages, Protocol):
+    """One model with its own pools of pages. One thread at a time may use it.
+
+    Calls take effect in their order, even if a step is still running. So a page that a step in
+    flight uses may be given to another at once.
+    """
+
+    layout: StateLayout
+    max_rows: int  # The most rows of a step, and so the most sequences that run at once.
+    overlaps: bool  # Whether `launch` returns before its step is done, and takes negative tokens.
+
+    def launch(self, batch: Batch) -> Callable[[], Results]:
+        """Start a step. Returns a function that waits for its results."""
+
     def close(self) -> None: ...
 
 
@@ -60,7 +62,7 @@ class Backend(Protocol):
 class ArenaBackend(Protocol):
     """A backend whose pages and snapshots lie in one fixed block, with those of its variants."""
 
-    def watch_free(self, pages: set[int], slots: set[int]) -> None:
+    def watch_free(self, pages: set[int], slots: set[int], windows: set[int]) -> None:
         """Give it the sets that always hold its free numbers, to release when the block is full."""
 
 
@@ -70,6 +72,12 @@ class CenteringBackend(Protocol):
 
     def key_centers(self, tokens: int) -> dict[int, NDArray[np.float32]]:
         """For each such layer, what the first keys lack, as [head][token][dimension]."""
+
+
+class WindowedBackend(Backend, Protocol):
+    """A backend whose layout has sliding windows. Those layers lie in a pool of their own."""
+
+    windows: Pages
 
 
 class RecurrentBackend(Backend, Protocol):

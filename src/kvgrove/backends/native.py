@@ -10,6 +10,8 @@ from pathlib import Path
 from kvgrove.backends import identity
 from kvgrove.backends.base import Backend, LoadOptions, Variant, check_context, key_centers
 from kvgrove.backends.generation_config import read_eos_ids, read_generation_defaults
+from kvgrove.batch import PAGE_SIZE
+from kvgrove.cache.tree import WindowShape
 from kvgrove.checkpoint import Checkpoint, open_checkpoint
 from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.checkpoint.folder import ADAPTER_CONFIG
@@ -30,6 +32,7 @@ class LoadedNatively(ABC):
 
     exact = True
     watch = None
+    chunk_size: int
     kernels: str
     source: Path | None
     arithmetic: str
@@ -64,8 +67,10 @@ class LoadedNatively(ABC):
             self._identity["quantization"] = options.quantize
         self._plan, self._options = plan, options
         self.vocab_size, self.layer_count = plan.vocab_size, len(plan.layers)
-        token_bytes = lower(plan).layout("f16").bytes_per_token
-        self.context_bytes = token_bytes * ((asked or plan.context_size) + 64)
+        layout, tokens = lower(plan).layout("f16"), (asked or plan.context_size) + 64
+        windowed = layout.part(windowed=True).bytes_per_token
+        held = WindowShape(layout.window, 0, self.chunk_size).most_pages * PAGE_SIZE
+        self.context_bytes = layout.bytes_per_token * tokens - windowed * max(tokens - held, 0)
 
     def open(self, variant: Variant, memory: int) -> tuple[Backend, int, Fingerprint]:
         plan, asked = self._plan, self._options.context_size

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from kvgrove.batch import PAGE_SIZE
 from kvgrove.cache.snapshots import Recurrence
 from kvgrove.cache.tree import Node, TokenLogprob, Tokens, Tree, descend, pages_for
+from kvgrove.cache.windows import SlidingWindow, whole_from
 
 
 class Lease:
@@ -16,14 +17,17 @@ class Lease:
     end of its path has a shorter way, which can run a step ahead: `reserve_next`, then `append`.
     """
 
-    def __init__(self, tree: Tree, scope: Hashable) -> None:
+    def __init__(self, tree: Tree, scope: Hashable, *, computes: bool = True) -> None:
+        """A lease that only stores given state, and `computes` none, holds no window."""
         self.tree = tree
         self.length = 0
         self.path: list[Node] = []
         self.pages = array("i")  # Those of `path`, then the reserved ones.
         self.copy: tuple[int, int] | None = None  # To do before writing: source and target page.
+        self.window_copy: tuple[int, int] | None = None  # Likewise, for the windowed layers.
         self.in_flight = 0  # Steps that were planned with these pages, and have not ended.
         self.recurrence = Recurrence(tree) if tree.slots.size else None
+        self.window = SlidingWindow(tree, self.pages) if tree.window and computes else None
         self._root = tree.root(scope)
         self._held: Node = self._root
         self._growing: Node | None = None
@@ -49,6 +53,21 @@ class Lease:
             self.length = length
             self._hold_end()
 
+    def can_follow(self, tokens: Sequence[int]) -> bool:
+        """Whether `follow` would keep its window whole, though it may change its last page."""
+        if self.window is None:
+            return True
+        full = self.length // PAGE_SIZE
+        node, _ = self._node_before(full).closest(tuple(tokens[full * PAGE_SIZE :][:PAGE_SIZE]))
+        used = self.length % PAGE_SIZE
+        return node is None or whole_from(self.tree, [node.page], 0, used) == used
+
+    def write_from(self, end: int) -> int:
+        """The first position that a step up to `end` must write, once that is reserved."""
+        if self.window is None:
+            return self.length
+        return whole_from(self.tree, self.pages, self.window.position, min(self.length, end))
+
     def count_hits(self, start: int) -> None:
         """Record that the tokens from `start` to `length` were reused."""
         if start >= self.length:
@@ -73,24 +92,36 @@ class Lease:
         costly_fork = self._must_fork() and self._held.holds > 1
         return pages_for(end) - len(self.path) + costly_fork
 
+    def bytes_needed(self, end: int) -> int:
+        """How much `reserve(end)` would take from what is available, with any window pages."""
+        needed = self.pages_needed(end) * self.tree.page_bytes
+        if self.window is None:
+            return needed
+        last = self.tree.windows.get(self._held.page) if end > self.length else None
+        # As with the page itself, a fork frees the original only if no one else holds it.
+        own = len(self.path) - 1 in self.window.held
+        costly_fork = last is not None and self._must_fork() and last.holds > own
+        return needed + self.window.bytes_needed(end) + costly_fork * self.tree.window_pages.size
+
     def reserve(self, end: int) -> bool:
-        """Get pages to write the positions from `length` to `end`, or change nothing."""
-        if end <= self.length:
+        """Get pages to compute the positions up to `end`, or change nothing."""
+        if end <= self.length and self.window is None:
             return True
-        if self.pages_needed(end) * self.tree.page_bytes > self.tree.budget.available:
+        if self.bytes_needed(end) > self.tree.budget.available:
             return False
-        if self._must_fork():
-            source = self._forked = self.path.pop()
-            self._hold_end()
-            # This may evict the source. Its page stays as it is until the step, and copies
-            # happen in the order that they were asked for.
-            self.pages[-1] = self.tree.pages.take()
-            self.copy = source.page, self.pages[-1]
-        elif self.length % PAGE_SIZE:
+        forks = end > self.length and self._must_fork()
+        if self.window is not None:  # First, so that taking new pages evicts none of these.
+            first = self.window.position // PAGE_SIZE
+            self.window.hold(range(first, min(pages_for(end), len(self.path) - forks)))
+        if forks:
+            self._fork()
+        elif end > self.length and self.length % PAGE_SIZE:
             self._growing = self._held
             self._growing.growing = True
         while len(self.pages) < pages_for(end):
             self.pages.append(self.tree.pages.take())
+        if self.window is not None:
+            self.window.reserve(end)
         return True
 
     def commit(self, tokens: Sequence[int], end: int) -> None:
@@ -112,10 +143,14 @@ class Lease:
         node, used = self._held, self.length % PAGE_SIZE
         if node.holds > 1 or (len(node.tokens) > used if used else node.children):
             return False
+        if self.window is not None and self.window.position < self.length:
+            return False
         if self.length + self.in_flight == len(self.pages) * PAGE_SIZE:
-            if self.tree.page_bytes > self.tree.budget.available:
+            if self.tree.page_bytes + self.tree.window_pages.size > self.tree.budget.available:
                 return False
             self.pages.append(self.tree.pages.take())
+            if self.window is not None:
+                self.window.held[len(self.pages) - 1] = self.tree.add_window(self.pages[-1])
         elif used:
             self._growing, node.growing = node, True
         return True
@@ -134,6 +169,8 @@ class Lease:
             self.path.append(node)
             self._hold_end()
         self.length += 1
+        if self.window is not None:
+            self.window.append()
         node.growing = self.in_flight > 0 and used + 1 < PAGE_SIZE
         self._growing = node if node.growing else None
         return True
@@ -149,8 +186,25 @@ class Lease:
     def close(self) -> None:
         if self.recurrence is not None:
             self.recurrence.close()
+        if self.window is not None:
+            self.window.close()
         self._end_reservation()
         self.tree.budget.release(self._held)
+
+    def _fork(self) -> None:
+        """Put a new page in the place of the last one, to be a copy of it."""
+        index = len(self.path) - 1
+        window = None if self.window is None else self.window.drop(index)
+        source = self._forked = self.path.pop()
+        self._hold_end()
+        # This may evict the source. Its page stays as it is until the step, and copies happen in
+        # the order that they were asked for.
+        self.pages[index] = self.tree.pages.take()
+        self.copy = source.page, self.pages[index]
+        if self.window is not None and window is not None:
+            own = self.window.held[index] = self.tree.add_window(self.pages[index])
+            own.length = min(window.length, self.length % PAGE_SIZE)
+            self.window_copy = window.page, own.page
 
     def _publish(self, index: int, tokens: Tokens) -> None:
         """Let lookups find that page `index` holds `tokens`: grow its node, or add one."""
@@ -158,7 +212,7 @@ class Lease:
         node = parent.children.get(tokens)
         if node is not None:  # A twin: claims miss it if a draft meets a page that was evicted.
             if not appended:
-                self.tree.pages.give_back(self.pages[index])
+                self.tree.give_back(self.pages[index])
             self.pages[index] = node.page
         elif appended:
             node = self.path[index]
@@ -173,10 +227,10 @@ class Lease:
 
     def _end_reservation(self) -> None:
         while len(self.pages) > len(self.path):
-            self.tree.pages.give_back(self.pages.pop())
+            self.tree.give_back(self.pages.pop())
         if self._growing is not None:
             self._growing.growing = False
-        self._growing = self._forked = self.copy = None
+        self._growing = self._forked = self.copy = self.window_copy = None
 
     def _must_fork(self) -> bool:
         used = self.length % PAGE_SIZE

@@ -9,6 +9,7 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from kvgrove.batch import PAGE_SIZE
+from kvgrove.cache.resume_points import NEAR
 
 _REMEMBERED_EVICTIONS = 2048
 
@@ -150,6 +151,22 @@ class Snapshot(Node):
         self.replayed = 0  # Tokens that its users had to compute again.
 
 
+class WindowPage:
+    """The windowed layers' state for the first `length` tokens of the tree's page `owner`."""
+
+    __slots__ = ("holds", "lasts", "length", "owner", "page", "pins", "size", "tree")
+
+    def __init__(self, tree: Tree, owner: int, page: int) -> None:
+        self.tree = tree
+        self.owner = owner
+        self.page = page
+        self.size = tree.window_pages.size
+        self.length = 0
+        self.holds = 1  # Leases and pins. Each of them holds `owner` too.
+        self.pins = 0
+        self.lasts = False  # It lies before a resume point, so it is not among the first to go.
+
+
 class Budget:
     """The bytes that an engine and its variants share, and the order in which pages are evicted.
 
@@ -162,7 +179,7 @@ class Budget:
         self.used = 0
         self.held = 0  # Nodes that leases hold, and pages reserved for this step.
         self.pinned = 0
-        self.idle: OrderedDict[Node, None] = OrderedDict()  # Least recently used first.
+        self.idle: OrderedDict[Node | WindowPage, None] = OrderedDict()  # The next to go first.
         self._clock = 0
 
     @property
@@ -208,6 +225,12 @@ class Budget:
             node.pins -= 1
         self.release(end)
 
+    def hold_window(self, window: WindowPage) -> None:
+        window.holds += 1
+        if window.holds == 1:
+            del self.idle[window]
+            self.held += window.size
+
     def make_room(self, size: int) -> None:
         """Evict until `size` more bytes fit. They must be `available`."""
         while self.used + size > self.limit:
@@ -249,13 +272,37 @@ class Slots:
         self.dirty.add(number)
 
 
+class WindowShape(NamedTuple):
+    """What a tree must know of a model's sliding windows."""
+
+    tokens: int = 0  # The longest window.
+    page_bytes: int = 0
+    chunk_size: int = 0  # The most tokens of a step.
+
+    @property
+    def reach(self) -> int:
+        """How many tokens a sequence holds: a little more, so that its last few can be undone."""
+        return self.tokens + NEAR
+
+    @property
+    def most_pages(self) -> int:
+        """The most window pages that a sequence holds at once."""
+        return pages_for(self.reach + self.chunk_size) + 1
+
+
 class Tree:
     """One model's cached sequences, with their pages and snapshots.
 
     Each scope has a root of its own, so no lookup can cross into another.
     """
 
-    def __init__(self, budget: Budget, page_bytes: int, snapshot_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        budget: Budget,
+        page_bytes: int,
+        snapshot_bytes: int = 0,
+        window: WindowShape | None = None,
+    ) -> None:
         self.budget = budget
         self.page_bytes = page_bytes
         self.roots: dict[Hashable, Root] = {}
@@ -264,7 +311,27 @@ class Tree:
         self.evicted_tokens = 0
         self.pages = Slots(budget, page_bytes)
         self.slots = Slots(budget, snapshot_bytes)  # Of size 0 without recurrent layers.
+        window = window or WindowShape()
+        self.window, self.reach, self.most_window_pages = (
+            window.tokens,
+            window.reach,
+            window.most_pages,
+        )
+        self.window_pages = Slots(budget, window.page_bytes)
+        self.windows: dict[int, WindowPage] = {}  # By the number of the page that each is beside.
+        self.pinned_windows: dict[object, Sequence[WindowPage]] = {}
         self._evicted: OrderedDict[tuple[int, Tokens], Tokens] = OrderedDict()
+
+    @property
+    def whole_page_bytes(self) -> int:
+        """What a page takes together with its window page."""
+        return self.page_bytes + self.window_pages.size
+
+    def tokens_within(self, size: int) -> int:
+        """The longest sequence that can run in `size` bytes."""
+        size = max(size - self.slots.size, 0)
+        beside_windows = size - self.most_window_pages * self.window_pages.size
+        return max(size // self.whole_page_bytes, beside_windows // self.page_bytes) * PAGE_SIZE
 
     def root(self, scope: Hashable) -> Root:
         """The scope's root. Hold it at once: one that is empty and unheld is forgotten."""
@@ -283,16 +350,21 @@ class Tree:
 
     def can_ever_hold(self, tokens: Sequence[int], scope: Hashable) -> bool:
         """Whether `tokens` would fit if all but the pinned pages were gone."""
-        room = (self.budget.limit - self.budget.pinned - self.slots.size) // self.page_bytes
-        missing = pages_for(len(tokens)) - room
-        if missing <= 0:
+        room = self.budget.limit - self.budget.pinned
+        if self.bytes_for(len(tokens)) <= room:
             return True
-        if room < 0:
-            return False
         path, length = self.match(tokens, scope)
         if path and length < len(tokens) and 0 < length % PAGE_SIZE < len(path[-1].tokens):
             path.pop()  # A fork inside this page takes a copy of it.
-        return sum(node.pins > 0 for node in path) >= missing
+        windows = (self.windows.get(node.page) for node in path)
+        pinned = sum(node.pins > 0 for node in path), sum(bool(w and w.pins) for w in windows)
+        return self.bytes_for(len(tokens), *pinned) <= room
+
+    def bytes_for(self, length: int, spared_pages: int = 0, spared_windows: int = 0) -> int:
+        """The most that a sequence of this length holds, less pages that are paid for already."""
+        pages = pages_for(length)
+        windows = min(pages - spared_windows, self.most_window_pages) * self.window_pages.size
+        return (pages - spared_pages) * self.page_bytes + windows + self.slots.size
 
     def add(self, parent: Node, tokens: Tokens, page: int) -> Node:
         """Publish a taken page. The node starts idle, so hold it at once."""
@@ -327,21 +399,60 @@ class Tree:
         self.budget.held += snapshot.size
         return snapshot.page
 
-    def pin(self, owner: object, end: Node, snapshot: Snapshot | None = None) -> None:
-        """Keep the path to `end` and a snapshot from eviction, until `unpin` of the same owner."""
+    def pin(
+        self,
+        owner: object,
+        end: Node,
+        snapshot: Snapshot | None = None,
+        windows: Sequence[WindowPage] = (),
+    ) -> None:
+        """Keep the path to `end`, a snapshot and windows from eviction, until `unpin(owner)`."""
         self.pins[owner] = end
         self.budget.pin(end)
         if snapshot is not None:
             self.pinned_snapshots[owner] = snapshot
             self.budget.pin(snapshot)
+        self.pinned_windows[owner] = windows
+        for window in windows:
+            self.budget.hold_window(window)
+            self.budget.pinned += 0 if window.pins else window.size
+            window.pins += 1
 
     def unpin(self, owner: object) -> None:
+        for window in self.pinned_windows.pop(owner, ()):
+            window.pins -= 1
+            self.budget.pinned -= 0 if window.pins else window.size
+            self.release_window(window)
         for node in (self.pinned_snapshots.pop(owner, None), self.pins.pop(owner, None)):
             if node is not None:
                 self.budget.unpin(node)
 
-    def evict(self, leaf: Node) -> None:
+    def add_window(self, owner: int) -> WindowPage:
+        """An empty window page beside the page `owner`. It starts held, and must be `available`."""
+        window = self.windows[owner] = WindowPage(self, owner, self.window_pages.take())
+        return window
+
+    def release_window(self, window: WindowPage) -> None:
+        window.holds -= 1
+        if window.holds or self.windows.get(window.owner) is not window:
+            return
+        self.budget.held -= window.size
+        self.budget.idle[window] = None
+        if not window.length:
+            self._drop_window(window.owner)
+        elif not window.lasts:
+            self.budget.idle.move_to_end(window, last=False)
+
+    def give_back(self, page: int) -> None:
+        """Free a page that was taken and never published, and any window page beside it."""
+        self._drop_window(page)
+        self.pages.give_back(page)
+
+    def evict(self, leaf: Node | WindowPage) -> None:
         """Free an idle leaf's page for other use. `Budget.make_room` chooses the leaf."""
+        if isinstance(leaf, WindowPage):
+            self._drop_window(leaf.owner)
+            return
         if not isinstance(leaf, Snapshot):
             self.evicted_tokens += len(leaf.tokens)
         self._remove_and_remember(leaf)
@@ -349,7 +460,10 @@ class Tree:
     def clear(self) -> None:
         """Drop every node that is not held."""
         for node in [node for node in self.budget.idle if node.tree is self]:
-            self._remove_and_remember(node)
+            if isinstance(node, Node):
+                self._remove_and_remember(node)
+            else:
+                self._drop_window(node.owner)
 
     def drop_scope(self, scope: Hashable) -> None:
         """Drop a scope's nodes that are not held, and keep no trace of them."""
@@ -379,6 +493,15 @@ class Tree:
         if len(self._evicted) > _REMEMBERED_EVICTIONS:
             self._evicted.popitem(last=False)
 
+    def _drop_window(self, owner: int) -> None:
+        if (window := self.windows.pop(owner, None)) is None:
+            return
+        if window in self.budget.idle:
+            del self.budget.idle[window]
+            self.window_pages.drop(window.page)
+        else:  # Its lease is leaving the page, and will let go of it next.
+            self.window_pages.give_back(window.page)
+
     def _remove(self, leaf: Node) -> Node:
         assert leaf.parent is not None
         assert not leaf.children
@@ -389,6 +512,7 @@ class Tree:
             self.slots.drop(leaf.page)
         else:
             leaf.parent.disown(leaf)
+            self._drop_window(leaf.page)
             self.pages.drop(leaf.page)
         self.forget_if_empty(leaf.parent)
         return leaf.parent

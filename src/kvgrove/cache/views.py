@@ -75,7 +75,7 @@ def branches(
         if not queue:
             break
         *_, parent, group = heappop(queue)
-        branch, forks = group.follow(tree.page_bytes, pin_ends)
+        branch, forks = group.follow(tree, pin_ends)
         parent.children.append(branch)
         parent.omitted -= 1
         offer(branch, forks)
@@ -125,10 +125,10 @@ class _Siblings:
             -max(node.used_at for node in self.nodes),
         )
 
-    def follow(self, page_bytes: int, pin_ends: _PinEnds) -> tuple[Branch, list["_Siblings"]]:
+    def follow(self, tree: Tree, pin_ends: _PinEnds) -> tuple[Branch, list["_Siblings"]]:
         """The run up to the next fork or the end of a pin, and the groups that come after it."""
         tokens: list[int] = []
-        reused = 0
+        reused = size = 0
         group, pinned = self, self.is_pinned(pin_ends)
         while True:
             nodes = group.nodes
@@ -137,10 +137,11 @@ class _Siblings:
             if reused == len(tokens):
                 reused += group.first_without_hits(end) - group.slot
             tokens += nodes[0].tokens[group.slot : end]
+            has_window = any(node.page in tree.windows for node in nodes)
+            size += (end - group.slot) * (tree.whole_page_bytes if has_window else tree.page_bytes)
             forks = self.below(nodes[0]) if end == PAGE_SIZE else self.split(nodes, end)
             if len(forks) != 1 or forks[0].is_pinned(pin_ends) != pinned:
                 break
             group = forks[0]
         in_use = any(node.holds > node.pins for node in nodes)
-        size = len(tokens) * page_bytes // PAGE_SIZE
-        return Branch(tuple(tokens), self.hits, reused, pinned, in_use, size), forks
+        return Branch(tuple(tokens), self.hits, reused, pinned, in_use, size // PAGE_SIZE), forks

@@ -34,6 +34,8 @@ _REFUSALS = {
     "context": "A call would be refused: the prompt is longer than the model's context.",
     "memory": "A call would be refused: the prompt's state does not fit in memory.",
 }
+_NO_SNAPSHOT = "this model's recurrent layers can resume only from a snapshot"
+_FREED_WINDOW = "the state of this model's sliding windows was freed there"
 ADVICE = {
     "diverged": "Only a common start is reused: put what varies last.",
     "retokenized": "End the shared part before a space, or extend reply.context.",
@@ -61,7 +63,7 @@ class Match(NamedTuple):
     length: int  # Of the cached start.
     cached: int  # As in `Explanation`.
     stored: int  # How many of those only a tier has.
-    replayed: int  # Tokens that match, but lie past the last snapshot of recurrent state.
+    replayed: int  # Tokens that match, but lie past the last snapshot or whole window.
     reason: str
     runs: list[tuple[int, ...]]  # What is cached in place of the rest.
     refused_for: str | None  # "context" or "memory"
@@ -121,9 +123,9 @@ def explain_match(instance: Instance, match: Match, advice: Mapping[str, str]) -
     else:
         lines += _tell(instance.tokenizer, match)
     if match.replayed:
+        cause = _FREED_WINDOW if instance.layout.window else _NO_SNAPSHOT
         lines.append(
-            f"The last {match.replayed:,} tokens of the match are computed again: this model's "
-            "recurrent layers can resume only from a snapshot."
+            f"The last {match.replayed:,} tokens of the match are computed again: {cause}."
         )
     if match.refused_for:
         lines.append(_REFUSALS[match.refused_for])

@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return INTERRUPTED
         except Error as error:
             report("error", error)
-            return BAD_INPUT
+            return FAILED if type(error) is Error else BAD_INPUT  # Its subclasses name the input.
         except OSError as error:
             if _is_closed_pipe(error):
                 _discard_stdout()

@@ -54,7 +54,7 @@ def lower(
     A layer that shares keys and values reads those of the last entry before it that is its source.
     """
     layers = range(len(model.layers)) if layers is None else layers
-    state = tuple(_state_of(model.layers[layer]) for layer in layers)
+    state = tuple(_state_of(model, layer) for layer in layers)
     buffers = _Buffers()
     instructions = [buffers.bind(op) for op in model.opening]
     starts: list[int] = []
@@ -79,9 +79,7 @@ def lower(
             stateful = isinstance(op, ops.Attend | ops.Conv | ops.DeltaNet)
             instructions.append(buffers.bind(op, latest[source] if stateful else None))
     if not any(isinstance(each, Paged) for each in state):
-        attending = [
-            i for i, layer in enumerate(model.layers) if isinstance(_state_of(layer), Paged)
-        ]
+        attending = [i for i in range(len(model.layers)) if isinstance(_state_of(model, i), Paged)]
         raise InvalidRequest(
             f"layers must have one of the model's layers with attention, which are {attending}."
         )
@@ -91,16 +89,24 @@ def lower(
     return Lowered(tuple(instructions), widths, state, tuple(starts))
 
 
-def _state_of(layer: Sequence[ops.Op]) -> Paged | Recurrent | None:
+def _state_of(model: ops.Model, layer: int) -> Paged | Recurrent | None:
     shapes: list[tuple[str, tuple[int, ...]]] = []
-    for op in layer:
+    for op in model.layers[layer]:
         if isinstance(op, ops.Attend) and op.keys is not None:
-            return Paged(op.keys.size // op.head_dim, op.head_dim)
+            return Paged(op.keys.size // op.head_dim, op.head_dim, _window_of(model, layer, op))
         if isinstance(op, ops.Conv):
             shapes.append(("conv", (op.taps - 1, op.input.size)))
         if isinstance(op, ops.DeltaNet):
             shapes.append(("delta", (op.value_heads, op.key_dim, op.value_dim)))
     return Recurrent(tuple(shapes)) if shapes else None
+
+
+def _window_of(model: ops.Model, layer: int, own: ops.Attend) -> int:
+    """How far back a layer's keys are read, by itself or by any that shares them. 0 is all."""
+    later = (op for each in model.layers[layer:] for op in each if isinstance(op, ops.Attend))
+    readers = [own, *(op for op in later if op.shares == layer)] if own.window else [own]
+    window = max(op.window or model.context_size for op in readers)
+    return window if window < model.context_size else 0
 
 
 class _Buffers:

@@ -4,14 +4,18 @@ import contextlib
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
+
 from kvgrove.backends.base import key_centers
+from kvgrove.batch import PAGE_SIZE
 from kvgrove.cache.lease import Lease
 from kvgrove.extras import install_hint
 from kvgrove.runtime.instance import Instance
-from kvgrove.runtime.saving import read_state
+from kvgrove.runtime.saving import compute_and_read
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ def to_transformers(instance: Instance, tokens: Sequence[int], scope: Hashable) 
     _require_transformers()
     from kvgrove.backends.transformers.exchange import export_cache
 
-    state = read_state(instance, tokens, scope).kv
+    state = _whole_state(instance, tokens, scope)
     return export_cache(state, instance.layout, key_centers(instance.backend, len(tokens)))
 
 
@@ -45,9 +49,13 @@ def from_transformers(instance: Instance, tokens: Sequence[int], past: Any) -> H
 
     def install() -> None:
         instance.runner.write_state(tokens, kept, 0, [state])
-        with contextlib.closing(Lease(tree, kept)) as lease:
+        with contextlib.closing(Lease(tree, kept, computes=False)) as lease:
             lease.follow(tokens)
-            tree.pin(kept, lease.end)
+            # Windows that were given cannot be computed again, so all of them are pinned.
+            if tree.window and instance.runner.readable(tokens, kept, 0) < lease.length:
+                raise instance.runner.too_large(lease.length)
+            windows = [tree.windows[page] for page in lease.pages] if tree.window else []
+            tree.pin(kept, lease.end, windows=windows)
 
     def drop() -> None:
         tree.unpin(kept)
@@ -56,6 +64,24 @@ def from_transformers(instance: Instance, tokens: Sequence[int], past: Any) -> H
     weakref.finalize(given, instance.loop.post, drop)  # First, in case of a Ctrl-C in the call.
     instance.call(install)
     return given
+
+
+def _whole_state(instance: Instance, tokens: Sequence[int], scope: Hashable) -> memoryview:
+    """The state of every token. Windows that were freed are computed again, one at a time."""
+    runner, layout = instance.runner, instance.layout
+    size = max((layout.window - 1) // PAGE_SIZE, 1) * PAGE_SIZE if layout.window else len(tokens)
+    state = np.empty(len(tokens) * layout.bytes_per_token, np.uint8).data
+    targets, shapes = layout.by_tensor(state), layout.tensors(len(tokens))
+    for start in range(0, len(tokens), size):
+        some = tokens[: start + size]
+        run = compute_and_read(
+            instance, some, scope, partial(runner.read_state, some, scope, start)
+        )
+        for name, part in layout.by_tensor(run).items():
+            _, heads, _, width = shapes[name]
+            target = np.frombuffer(targets[name], np.uint16).reshape(heads, -1, width)
+            target[:, start : len(some)] = np.frombuffer(part, np.uint16).reshape(heads, -1, width)
+    return state
 
 
 def _require_transformers() -> None:

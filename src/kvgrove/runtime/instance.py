@@ -56,7 +56,7 @@ class Instance:
         self.backend, self.context_size, own = model.open(variant, loop.budget.limit)
         parts = {"tokenizer": model.tokenizer.digest, **variant.fingerprint_parts()}
         self.fingerprint = own.with_parts(parts)
-        self.runner = Runner(model, self.backend, self.fingerprint, loop.budget)
+        self.runner = Runner(model, self.backend, self.fingerprint, loop.budget, loop.chunk_size)
         self.tree, self.layout = self.runner.tree, self.runner.layout
         self.window = _WINDOW_STEPS * self.backend.max_rows  # Sequences worth having in flight.
         loop.scheduler.max_rows = self.backend.max_rows

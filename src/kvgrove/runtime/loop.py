@@ -17,6 +17,7 @@ from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvgrove.batch import SPAN_COLUMNS, Asks, Batch, Results, Scan, Span
 from kvgrove.cache.lease import Lease
@@ -49,7 +50,7 @@ class Loop:
     """
 
     def __init__(self, budget: Budget, chunk_size: int) -> None:
-        self.budget = budget
+        self.budget, self.chunk_size = budget, chunk_size
         self.scheduler: Scheduler[Work] = Scheduler(budget, chunk_size, self._is_fetched)
         self.runners: dict[Tree, Runner] = {}
         self.lock = threading.Lock()  # Hold it to read the cache. It is free while a step runs.
@@ -311,21 +312,38 @@ def _flatten(plan: Plan[Work]) -> Batch:
             work.last_row = len(asks.targets)
             work.ask(asks, (start,))
             continue
-        own, start, wanted, write_from, pages, scan = span
+        own, start, wanted, write_from, own_pages, scan = span
         tokens += own
-        table += start, len(own), wanted, write_from, len(pages)
+        table += start, len(own), wanted, write_from, len(own_pages)
         table += scan
         work.last_row, end = len(asks.targets), start + len(own)
         if work.scorer is not None:
             wanted -= work.scorer.ask(work.tokens, asks, wanted)
         work.ask(asks, range(end - wanted, end))
+    pages = np.frombuffer(b"".join([lease.pages for _, lease, _ in plan.parts]), np.int32)
     return Batch(
         np.array(tokens, np.int32),
         np.array(table, np.int32).reshape(-1, len(SPAN_COLUMNS)),
-        np.frombuffer(b"".join([lease.pages for _, lease, _ in plan.parts]), np.int32),
+        pages,
         plan.copies,
         asks,
+        _window_table(plan, pages),
+        plan.window_copies,
     )
+
+
+def _window_table(plan: Plan[Work], pages: NDArray[np.int32]) -> NDArray[np.int32] | None:
+    """The window page beside each of `pages`. Where no span needs one, any held one stands in."""
+    if plan.parts[0][1].window is None:
+        return None
+    held = {
+        window.owner: window.page
+        for _, lease, _ in plan.parts
+        for window in (lease.window.held.values() if lease.window else ())
+    }
+    beside = np.full(pages.max() + 1, min(held.values()), np.int32)
+    beside[list(held)] = list(held.values())
+    return beside[pages]
 
 
 def _take_span(
@@ -339,7 +357,9 @@ def _take_span(
         work.next_row += work.take(results, rows[used:])
     # Past the known tokens, only a draft whose row was used is right.
     end = min(span.start + len(span.tokens), max(known, work.next_row))
-    lease.commit(work.tokens, max(end, min(span.write_from, known)))
+    lease.commit(work.tokens, max(end, min(lease.length, known)))
+    if lease.window is not None:
+        lease.window.commit(min(end, lease.length))
     if lease.recurrence is not None:
         lease.recurrence.commit(lease.nodes, work.tokens)
     runner.computed_tokens += end - span.start

@@ -48,6 +48,9 @@ class Request:
         lease = self.lease
         cached = lease.length if lease else 0
         start = min(cached, self.next_row) if self.next_row < self.stop_row else cached
+        if lease is not None and lease.window is not None:
+            is_done = start >= len(self.tokens) and not self.wants_snapshot
+            return start if is_done else min(start, lease.window.position)
         if lease is None or (recurrence := lease.recurrence) is None:
             return start
         is_done = start >= len(self.tokens) and not self.snapshot_target
@@ -109,6 +112,10 @@ class Request:
             forks = self.wants_rows or self.lease.length < len(self.tokens)
             limit = min(self.lease.length, self.resume_limit)
             recurrence.resume(self.lease.nodes, self.tokens, limit, forks)
+        if (window := self.lease.window) is not None:
+            window.resume(
+                min(self.lease.length, self.next_row if self.wants_rows else len(self.tokens))
+            )
 
     def known_rows(self) -> int:
         """Take from the tree the next rows whose results it keeps. Returns how many."""

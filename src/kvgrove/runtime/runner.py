@@ -2,13 +2,23 @@
 
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple, Protocol, cast
 
-from kvgrove.backends.base import ArenaBackend, Backend, LoadedModel, RecurrentBackend
+from kvgrove.backends.base import (
+    ArenaBackend,
+    Backend,
+    LoadedModel,
+    Pages,
+    RecurrentBackend,
+    WindowedBackend,
+    page_runs,
+)
 from kvgrove.batch import PAGE_SIZE
 from kvgrove.cache.lease import Lease
 from kvgrove.cache.snapshots import snapshots_along
-from kvgrove.cache.tree import Budget, Snapshot, Tree
+from kvgrove.cache.tree import Budget, Snapshot, Tree, WindowShape
+from kvgrove.cache.windows import last_whole_window, whole_from
 from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.errors import CacheFull, Error, InvalidRequest
 from kvgrove.runtime.request import Request
@@ -69,20 +79,28 @@ class Runner:
     """
 
     def __init__(
-        self, model: LoadedModel, backend: Backend, fingerprint: Fingerprint, budget: Budget
+        self,
+        model: LoadedModel,
+        backend: Backend,
+        fingerprint: Fingerprint,
+        budget: Budget,
+        chunk_size: int,
     ) -> None:
-        state_bytes = backend.layout.snapshot_bytes
-        if backend.page_bytes + state_bytes > budget.limit:
+        self.model: LoadedModel | None = model  # None once it is closed.
+        self.backend, self.layout, self.fingerprint = backend, backend.layout, fingerprint
+        state_bytes, window = self.layout.snapshot_bytes, WindowShape()
+        if self.layout.window:
+            window = WindowShape(self.layout.window, self._windows.page_bytes, chunk_size)
+        self.tree = tree = Tree(budget, backend.page_bytes, state_bytes, window)
+        if tree.bytes_for(1) > budget.limit:
             recurrent = f", and the recurrent state {state_bytes:,}" if state_bytes else ""
             raise InvalidRequest(
                 f"memory is {budget.limit:,} bytes, but one page of {PAGE_SIZE} tokens takes "
-                f"{backend.page_bytes:,}{recurrent}. Load with more, such as memory='512MB'."
+                f"{tree.whole_page_bytes:,}{recurrent}. Load with more, such as memory='512MB'."
             )
-        self.model: LoadedModel | None = model  # None once it is closed.
-        self.backend, self.layout, self.fingerprint = backend, backend.layout, fingerprint
-        self.tree = Tree(budget, backend.page_bytes, state_bytes)
         if isinstance(backend, ArenaBackend):
-            backend.watch_free(self.tree.pages.dirty, self.tree.slots.dirty)
+            backend.watch_free(tree.pages.dirty, tree.slots.dirty, tree.window_pages.dirty)
+        self._full_bytes = self.layout.part(windowed=False).bytes_per_token
         self.tier: TierLink | None = None
         self.computed_tokens = self.cached_tokens = 0
 
@@ -92,8 +110,7 @@ class Runner:
 
     def too_large(self, tokens: int) -> CacheFull:
         budget = self.tree.budget
-        room = max(budget.limit - budget.pinned - self.tree.slots.size, 0)
-        room = room // self.tree.page_bytes * PAGE_SIZE
+        room = self.tree.tokens_within(budget.limit - budget.pinned)
         beside = f" beside the {budget.pinned:,} that are pinned" if budget.pinned else ""
         return CacheFull(
             f"The state of {tokens:,} tokens does not fit: memory is {budget.limit:,} bytes, which "
@@ -106,45 +123,109 @@ class Runner:
 
     def resumable(self, tokens: Sequence[int], scope: Hashable, limit: int) -> int:
         """The last position up to `limit` from which memory lets a request for `tokens` start."""
-        limit = min(self.match(tokens, scope), limit)
+        path, cached = self.tree.match(tokens, scope)
+        limit = min(cached, limit)
         if self.layout.snapshot_bytes:
             return max(self.snapshot_positions(tokens[:limit], scope), default=0)
+        if self.layout.window:
+            return last_whole_window(self.tree, [node.page for node in path], limit)
         return limit
 
-    def read_state(self, tokens: Sequence[int], scope: Hashable, start: int = 0) -> memoryview:
-        """The state of `tokens` from `start` on, which must be cached."""
+    def readable(self, tokens: Sequence[int], scope: Hashable, start: int) -> int:
+        """How far from `start` on memory has the state of `tokens` for all layers."""
         path, cached = self.tree.match(tokens, scope)
-        if cached < len(tokens):
-            raise Error(
-                f"Only {cached} of {len(tokens)} tokens to read are cached. Pin them first."
-            )
-        return self.backend.read_state([node.page for node in path], range(start, cached))
+        if not self.layout.window or start >= cached:
+            return cached
+        return whole_from(self.tree, [node.page for node in path], start, cached)
+
+    def read_state(self, tokens: Sequence[int], scope: Hashable, start: int = 0) -> memoryview:
+        """The state of `tokens` from `start` on, which must be `readable`."""
+        parts = self.read_pages(tokens, scope, start), self.read_windows(tokens, scope, start)
+        return self.layout.join(*parts)
+
+    def read_pages(self, tokens: Sequence[int], scope: Hashable, start: int = 0) -> memoryview:
+        """`read_state` for the layers that have no window."""
+        return self.backend.read_state(self._pages_of(tokens, scope), range(start, len(tokens)))
+
+    def read_windows(self, tokens: Sequence[int], scope: Hashable, start: int) -> memoryview:
+        """`read_state` for the windowed layers."""
+        if not self.layout.window:
+            return memoryview(b"")
+        pages, first = self._pages_of(tokens, scope), start // PAGE_SIZE
+        pages[first:] = [self.tree.windows[page].page for page in pages[first:]]
+        return self._windows.read_state(pages, range(start, len(tokens)))
 
     def write_state(
-        self, tokens: Sequence[int], scope: Hashable, start: int, runs: Sequence[memoryview]
+        self,
+        tokens: Sequence[int],
+        scope: Hashable,
+        start: int,
+        runs: Sequence[memoryview],
+        resumed_at: int | None = None,
     ) -> int:
         """Cache the state of `runs` of tokens that follow each other from `start` on.
 
         Returns the position where it ends, or 0 if the tokens before `start` are not cached. What
-        is cached already stays as it is. Raises CacheFull if the rest does not fit now.
+        is cached already stays as it is. Raises CacheFull if the rest does not fit now. The window
+        that is kept longest is that before `resumed_at`, or else before the end.
         """
         size = self.layout.bytes_per_token  # 0 if all layers are recurrent: any runs hold all.
-        counts = [len(run) // size if size else 0 for run in runs]
+        counts = [len(run) // (size or 1) for run in runs]
         tokens = tokens[: start + sum(counts)] if size else tokens
-        with contextlib.closing(Lease(self.tree, scope)) as lease:
+        parts = [self.layout.split(run) for run in runs]
+        if not self.write_pages(tokens, scope, start, [full for full, _ in parts]):
+            return 0
+        for first, (_, windowed) in zip(accumulate(counts, initial=start), parts, strict=False):
+            self.write_windows(tokens, scope, first, windowed, resumed_at or len(tokens))
+        return len(tokens)
+
+    def write_pages(
+        self, tokens: Sequence[int], scope: Hashable, start: int, runs: Sequence[memoryview]
+    ) -> bool:
+        """`write_state` for the layers that have no window. The runs must reach the last token."""
+        with contextlib.closing(Lease(self.tree, scope, computes=False)) as lease:
             lease.follow(tokens)
             if lease.length < start:
-                return 0
+                return False
             if not lease.reserve(len(tokens)):
                 raise self.too_large(len(tokens))
             if lease.copy is not None:
                 self.backend.copy_page(*lease.copy)
-            for run, count in zip(runs, counts, strict=True):
-                missing = range(max(start, lease.length), min(start + count, len(tokens)))
+            for run in runs if self._full_bytes else ():
+                stop = start + len(run) // self._full_bytes
+                missing = range(max(start, lease.length), min(stop, len(tokens)))
                 self.backend.write_state(lease.pages, missing, run, start)
-                start += count
+                start = stop
             lease.commit(tokens, len(tokens))
-        return len(tokens)
+        return True
+
+    def write_windows(
+        self, tokens: Sequence[int], scope: Hashable, start: int, run: memoryview, resumed_at: int
+    ) -> None:
+        """`write_state` for the windowed layers of cached tokens, as far as there is room.
+
+        The run must begin with a page.
+        """
+        if not self.layout.window:
+            return
+        tree, count = self.tree, len(run) // (self.layout.bytes_per_token - self._full_bytes)
+        with contextlib.closing(Lease(tree, scope, computes=False)) as lease:
+            lease.follow(tokens)
+            for first, stop in page_runs(range(start, min(start + count, lease.length))):
+                owner = lease.pages[first // PAGE_SIZE]
+                if (window := tree.windows.get(owner)) is not None:
+                    tree.budget.hold_window(window)
+                elif tree.window_pages.size <= tree.budget.available:
+                    window = tree.add_window(owner)
+                else:
+                    return
+                try:
+                    missing = range(window.length, stop - first)
+                    self._windows.write_state([window.page], missing, run, start - first)
+                    window.length = max(window.length, stop - first)
+                    window.lasts |= first < resumed_at < first + PAGE_SIZE + tree.reach
+                finally:
+                    tree.release_window(window)
 
     def snapshot_positions(self, tokens: Sequence[int], scope: Hashable) -> list[int]:
         """In rising order. The snapshot at p is the recurrent state after `tokens[:p]`."""
@@ -160,7 +241,7 @@ class Runner:
     def write_snapshot(self, tokens: Sequence[int], scope: Hashable, state: memoryview) -> bool:
         """Cache the snapshot after `tokens`. False if they are not cached, or it does not fit."""
         slots, full = self.tree.slots, len(tokens) // PAGE_SIZE
-        with contextlib.closing(Lease(self.tree, scope)) as lease:
+        with contextlib.closing(Lease(self.tree, scope, computes=False)) as lease:
             lease.follow(tokens)
             if not 0 < len(tokens) <= lease.length or slots.size > self.tree.budget.available:
                 return False
@@ -184,6 +265,10 @@ class Runner:
         if len(pages.dirty) * pages.size > slack:
             self.backend.release_pages(pages.dirty)
             pages.dirty.clear()
+        windows = self.tree.window_pages
+        if len(windows.dirty) * windows.size > slack:
+            self._windows.release_pages(windows.dirty)
+            windows.dirty.clear()
         # One slot is larger than the slack, and a busy loop will soon need it again.
         spare = 0 if idle else budget.limit - budget.used
         if len(slots.dirty) * slots.size > max(slack, spare):
@@ -205,6 +290,18 @@ class Runner:
         for owner in list(self.tree.pins):
             self.tree.unpin(owner)
         self.clear()
+
+    @property
+    def _windows(self) -> Pages:
+        return cast(WindowedBackend, self.backend).windows
+
+    def _pages_of(self, tokens: Sequence[int], scope: Hashable) -> list[int]:
+        path, cached = self.tree.match(tokens, scope)
+        if cached < len(tokens):
+            raise Error(
+                f"Only {cached} of {len(tokens)} tokens to read are cached. Pin them first."
+            )
+        return [node.page for node in path]
 
     def _snapshots(self, tokens: Sequence[int], scope: Hashable) -> Iterator[Snapshot]:
         path, cached = self.tree.match(tokens, scope)

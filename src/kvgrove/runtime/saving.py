@@ -4,51 +4,71 @@ import contextlib
 import os
 import reprlib
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Generic, TypeVar
 
+from kvgrove.batch import PAGE_SIZE
 from kvgrove.cache.resume_points import NEAR
+from kvgrove.cache.tree import Tree
 from kvgrove.checkpoint.fingerprint import IDENTITY_VERSION
 from kvgrove.checks import refuse
 from kvgrove.errors import CacheFull, ContextOverflow, StateError
 from kvgrove.runtime.instance import Instance
+from kvgrove.runtime.runner import Runner
 from kvgrove.runtime.work import Prefill
 from kvgrove.state_file.file import State, StateFile, open_state, write_state
+
+T = TypeVar("T")
 
 _LONGEST_SHOWN = 60  # A longer part of a fingerprint is a hash, which tells people nothing.
 _RECOMPUTE = "restore with recompute=True to compute its tokens again"
 
 
-class _Reading(Prefill):
-    """Prefills, and copies the state out while it still holds the pages.
+class _Reading(Prefill, Generic[T]):
+    """Prefills, and calls `read` while it still holds the pages.
 
     It takes no pin, so other requests wait for its memory as for that of any request.
     """
 
-    def __init__(self, instance: Instance, tokens: Sequence[int], scope: Hashable) -> None:
-        super().__init__(instance.tree, tokens, scope)
-        self._instance = instance
-        self.state: State | None = None
+    def __init__(self, tree: Tree, tokens: Sequence[int], scope: Hashable, read: Callable[[], T]):
+        super().__init__(tree, tokens, scope)
+        self._read = read
+        self.results: list[T] = []
 
     def conclude(self) -> None:
-        if self.error is not None or self.cancelled:
-            return
-        instance, tokens, scope = self._instance, self.tokens, self.scope
-        self.state = State(instance.runner.read_state(tokens, scope))
-        if instance.layout.snapshot_bytes and (
-            positions := instance.runner.snapshot_positions(tokens[:-1], scope)
-        ):
-            # The earliest that is near the end, since text that is added may change the last word.
-            position = next((p for p in positions if p >= len(tokens) - NEAR), positions[-1])
-            snapshot = instance.runner.read_snapshot(tokens[:position], scope)
-            self.state = State(self.state.kv, snapshot, position)
+        if self.error is None and not self.cancelled:
+            self.results.append(self._read())
 
 
-def read_state(instance: Instance, tokens: Sequence[int], scope: Hashable) -> State:
-    """Compute what is missing of `tokens`, and return a copy of their state."""
-    reading = _Reading(instance, tokens, scope)
+def compute_and_read(
+    instance: Instance, tokens: Sequence[int], scope: Hashable, read: Callable[[], T]
+) -> T:
+    """Compute what is missing of `tokens`, and then call `read` on the loop's thread."""
+    reading = _Reading(instance.tree, tokens, scope, read)
     instance.run([reading])
-    state, reading.state = reading.state, None  # The loop may keep the request for a while.
-    assert state is not None
+    return reading.results.pop()  # The loop may keep the request for a while.
+
+
+def _state_of(runner: Runner, tokens: Sequence[int], scope: Hashable) -> State:
+    """A copy of all that a request needs to go on from the cached `tokens`."""
+    state = State(runner.read_pages(tokens, scope))
+    if runner.layout.window:
+        starts = range(
+            max(len(tokens) - runner.tree.reach, 0) // PAGE_SIZE * PAGE_SIZE, len(tokens), PAGE_SIZE
+        )
+        # Only the window itself is sure to be there, and not the few tokens before it.
+        start = next(at for at in starts if runner.readable(tokens, scope, at) == len(tokens))
+        state = state._replace(
+            windows=runner.read_windows(tokens, scope, start), window_start=start
+        )
+    if runner.layout.snapshot_bytes and (
+        positions := runner.snapshot_positions(tokens[:-1], scope)
+    ):
+        # The earliest that is near the end, since text that is added may change the last word.
+        position = next((p for p in positions if p >= len(tokens) - NEAR), positions[-1])
+        snapshot = runner.read_snapshot(tokens[:position], scope)
+        state = state._replace(snapshot=snapshot, position=position)
     return state
 
 
@@ -66,7 +86,8 @@ def save(
     named = scope if isinstance(scope, str) else None
     state = None
     if tokens and scope == named:  # Imported state is outside the promise, so it stays behind.
-        state = read_state(instance, tokens, scope)
+        read = partial(_state_of, instance.runner, tokens, scope)
+        state = compute_and_read(instance, tokens, scope, read)
     write_state(
         path,
         fingerprint=instance.fingerprint,
@@ -166,10 +187,12 @@ def _install(
     """Cache `state`. False if some of it is still to be computed."""
 
     def install(state: State) -> bool:
-        instance.runner.write_state(tokens, scope, 0, [state.kv])
+        runner = instance.runner
+        runner.write_pages(tokens, scope, 0, [state.kv])
+        runner.write_windows(tokens, scope, state.window_start, state.windows, len(tokens))
         if state.snapshot is None:
-            return not instance.layout.snapshot_bytes
-        return instance.runner.write_snapshot(tokens[: state.position], scope, state.snapshot)
+            return runner.resumable(tokens, scope, len(tokens)) == len(tokens)
+        return runner.write_snapshot(tokens[: state.position], scope, state.snapshot)
 
     # Running jobs may hold the memory. A prefill waits for them, or says that it can never fit.
     with contextlib.suppress(CacheFull):

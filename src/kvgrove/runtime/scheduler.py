@@ -13,8 +13,6 @@ from kvgrove.cache.snapshots import Recurrence
 from kvgrove.cache.tree import Budget, Tree
 from kvgrove.runtime.request import Request
 
-__all__ = ["Plan", "Request", "Scheduler"]
-
 # Up to about this many rows, a step waits for the weights and not for arithmetic.
 _CHEAP_ROWS = 8
 _MOST_FETCHING = 64
@@ -33,6 +31,7 @@ class Plan(Generic[R]):
 
     parts: list[tuple[R, Lease, Span | None]] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
+    window_copies: list[tuple[int, int]] = field(default_factory=list)
     finished: list[R] = field(default_factory=list)  # The cache had all that they need.
     too_large: list[R] = field(default_factory=list)  # They cannot fit even alone.
     claims: set[Hashable] = field(default_factory=set)  # See `_claims`.
@@ -148,6 +147,8 @@ class Scheduler(Generic[R]):
         """Give a request its lease, if it fits beside the bytes `promised` to running ones."""
         request.lease = Lease(request.tree, request.scope)
         request.lease.follow(request.tokens)
+        if request.lease.window is not None:
+            request.lease.window.resume(min(request.lease.length, request.resume_limit))
         if promised + _bytes_needed(request) > self._budget.available:
             request.lease.close()
             request.lease = None
@@ -217,6 +218,9 @@ class Scheduler(Generic[R]):
             if continues and not self._reserve_slot(plan, request, recurrence, min(limit, known)):
                 return
             claims = _claims(request, lease, min(limit, known))
+        elif lease.window is not None:
+            forks = [*self._forks(request).values()]
+            lease.window.note(request.resume_points(forks, min(limit, known)))
         if (tokens := self._reserve_pages(plan, request, room, limit, spare)) is None:
             return
         end, scan = min(limit, len(tokens)), Scan()
@@ -225,7 +229,7 @@ class Scheduler(Generic[R]):
             # A wrong guess cannot be rolled back, so the next step replays those that were right.
             sure = end if request.drafts_are_right else min(end, known)
             scan, plan.is_serial = recurrence.scan(sure, continues), True
-        span = Span(tokens[start:end], start, wanted, lease.length, lease.pages, scan)
+        span = Span(tokens[start:end], start, wanted, lease.write_from(end), lease.pages, scan)
         plan.parts.append((request, lease, span))
         plan.is_serial |= request.is_serial or bool(spare and request.guesses)
         lease.in_flight += 1
@@ -251,6 +255,7 @@ class Scheduler(Generic[R]):
             plan.too_large.append(request)
         if tokens is not None and lease.copy is not None:
             plan.copies.append(lease.copy)
+            plan.window_copies += [lease.window_copy] if lease.window_copy else []
         return tokens
 
     def _stop_for_snapshot(
@@ -269,8 +274,10 @@ class Scheduler(Generic[R]):
         if not draft:
             return None
         tokens, cached = request.tokens + draft, lease.length
-        if cached == len(request.tokens):
+        if cached == len(request.tokens) and lease.can_follow(tokens):
             lease.follow(tokens)
+            if lease.window is not None:
+                lease.window.resume(lease.window.position)
         taken = len(tokens) > lease.length and lease.claim(tokens) in room.taken
         if not taken and lease.reserve(len(tokens)):
             return tokens
@@ -319,6 +326,8 @@ def _demand(request: Request) -> int:
 def _bytes_needed(request: Request) -> int:
     assert request.lease is not None
     pages = request.lease.pages_needed(len(request.tokens)) * request.tree.page_bytes
+    if (window := request.lease.window) is not None:
+        return pages + window.most_bytes_needed(len(request.tokens))
     recurrence = request.lease.recurrence
     return pages + (request.tree.slots.size if recurrence and recurrence.slot < 0 else 0)
 
@@ -326,6 +335,8 @@ def _bytes_needed(request: Request) -> int:
 def _claims(request: Request, lease: Lease, end: int) -> list[Hashable]:
     """What a span adds to the cache first. Only one request in a step may add the same."""
     claims = [lease.claim(request.tokens)] if end > lease.length else []
+    if lease.window is not None and (missing := lease.write_from(end)) < min(lease.length, end):
+        claims.append((lease.path[missing // PAGE_SIZE], "window", missing))
     scored = request.next_row + 1
     if request.shares_logprobs and request.wants_rows and scored < lease.length:
         claims.append((lease.path[scored // PAGE_SIZE], scored))

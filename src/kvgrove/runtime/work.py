@@ -177,7 +177,8 @@ class Pinning(Prefill):
             if self.lease.recurrence is not None:
                 along = snapshots_along(self.lease.nodes, self.tokens, 0, self.resume_limit)
                 snapshot = next(along, None)
-            self.tree.pin(self, self.lease.end, snapshot)
+            windows = [] if self.lease.window is None else [*self.lease.window.held.values()]
+            self.tree.pin(self, self.lease.end, snapshot, windows)
 
 
 class LastLogits(Work):

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvgrove.batch import StateLayout
+from kvgrove.batch import PAGE_SIZE, StateLayout
 from kvgrove.checkpoint.fingerprint import IDENTITY_VERSION, Fingerprint
 from kvgrove.errors import StateError
 from kvgrove.files import open_regular
 from kvgrove.state_file.container import Container, Spec, write_container
 
 FORMAT = "kvgrove-state"
-VERSION = 1
+VERSION = 2  # It adds `window_start`. A file without that is of version 1.
 
 _NOTE = "note."
 _SNAPSHOT = "snapshot."  # Outside `layers.`, so that readers which know no snapshots pass it over.
@@ -26,9 +26,11 @@ _SNAPSHOT = "snapshot."  # Outside `layers.`, so that readers which know no snap
 class State(NamedTuple):
     """The state of a run of tokens, as bytes in the order of a `StateLayout`."""
 
-    kv: memoryview
+    kv: memoryview  # That of the layers without a window.
     snapshot: memoryview | None = None  # That of the recurrent layers, after `position` tokens.
     position: int = 0
+    windows: memoryview = memoryview(b"")  # That of the windowed layers, from `window_start` on.
+    window_start: int = 0
 
 
 def write_state(
@@ -44,7 +46,7 @@ def write_state(
     """Replace `path` atomically. Without `state`, only tokens are kept."""
     metadata = {
         "format": FORMAT,
-        "version": str(VERSION),
+        "version": str(VERSION if state and state.window_start else 1),
         "identity": str(IDENTITY_VERSION),
         "model": json.dumps(dict(fingerprint.model)),
         "arithmetic": fingerprint.arithmetic,
@@ -53,8 +55,11 @@ def write_state(
     }
     tensors = {"tokens": (Spec("I32", (len(tokens),)), np.array(tokens, "<i4").data)}
     if state is not None:
-        specs = _kv_specs(layout, len(tokens))
-        parts = _split(state.kv, specs)
+        specs, window_specs = _kv_specs(layout, len(tokens), state.window_start)
+        parts = _split(state.kv, specs) | _split(state.windows, window_specs)
+        specs |= window_specs
+        if state.window_start:
+            metadata["window_start"] = str(state.window_start)
         if state.snapshot is not None:
             metadata["snapshot"] = str(state.position)
             # Ahead of the 16-bit tensors, so that every tensor is aligned.
@@ -100,21 +105,24 @@ class StateFile:
 
     def read_state(self, layout: StateLayout) -> tuple[tuple[int, ...], State]:
         """Read tokens and state, which must have this layout: the file never sets a size alone."""
-        position, specs = self._snapshot_position(), _kv_specs(layout, self.token_count)
+        position, window_start = self._position("snapshot"), self._position("window_start")
+        specs, window_specs = _kv_specs(layout, self.token_count, window_start)
         snapshot_specs = _snapshot_specs(layout) if position else {}
-        if self.state_specs != specs | snapshot_specs:
+        if self.state_specs != specs | window_specs | snapshot_specs or window_start % PAGE_SIZE:
             raise self._damaged("its state does not have the shape of this model's")
-        kv = np.empty(self.token_count * layout.bytes_per_token, np.uint8).data
-        snapshot = np.empty(layout.snapshot_bytes if position else 0, np.uint8).data
-        tokens = self._read(_split(kv, specs) | _split(snapshot, snapshot_specs))
-        return tokens, State(kv, snapshot or None, position)
+        groups = specs, window_specs, snapshot_specs
+        kv, windows, snapshot = (np.empty(sum(_sizes(each)), np.uint8).data for each in groups)
+        tokens = self._read(
+            _split(kv, specs) | _split(windows, window_specs) | _split(snapshot, snapshot_specs)
+        )
+        return tokens, State(kv, snapshot or None, position, windows, window_start)
 
-    def _snapshot_position(self) -> int:
-        if "snapshot" not in self._container.metadata:
+    def _position(self, key: str) -> int:
+        if key not in self._container.metadata:
             return 0
-        position = self._parse_json("snapshot")
+        position = self._parse_json(key)
         if type(position) is not int or not 0 < position <= self.token_count:
-            raise self._damaged("its snapshot lies outside its tokens")
+            raise self._damaged(f"its {key} lies outside its tokens")
         return position
 
     def _read(self, targets: Mapping[str, memoryview]) -> tuple[int, ...]:
@@ -132,13 +140,13 @@ class StateFile:
                 f"{self.name} is not a kvgrove state file, or is damaged: its metadata does not "
                 f"name the format {FORMAT!r}. Give a file that Context.save wrote."
             )
-        if metadata.get("version") != str(VERSION):
+        if metadata.get("version") not in map(str, range(1, VERSION + 1)):
             self.verify()  # A flipped digit is damage, and no upgrade would help.
             raise StateError(
                 f"{self.name} has format version {metadata.get('version')}, and this release of "
-                f"kvgrove reads version {VERSION}. Upgrade kvgrove."
+                f"kvgrove reads up to version {VERSION}. Upgrade kvgrove."
             )
-        return VERSION
+        return int(metadata["version"])
 
     def _parse_identity_version(self) -> int:
         version = self._parse_json("identity") if "identity" in self._container.metadata else 1
@@ -180,15 +188,26 @@ def read_notes(path: str | os.PathLike[str]) -> dict[str, str]:
         return file.notes
 
 
-def _kv_specs(layout: StateLayout, tokens: int) -> dict[str, Spec]:
-    return {name: Spec(layout.dtype.upper(), of) for name, of in layout.tensors(tokens).items()}
+def _kv_specs(layout: StateLayout, tokens: int, window_start: int) -> list[dict[str, Spec]]:
+    """The tensors of the layers without a window, and those of the windowed ones."""
+    parts = (
+        (layout.part(windowed=False), tokens),
+        (layout.part(windowed=True), tokens - window_start),
+    )
+    return [
+        {name: Spec(layout.dtype.upper(), shape) for name, shape in part.tensors(count).items()}
+        for part, count in parts
+    ]
 
 
 def _snapshot_specs(layout: StateLayout) -> dict[str, Spec]:
     return {_SNAPSHOT + name: Spec("F32", of) for name, of in layout.snapshot_tensors().items()}
 
 
+def _sizes(specs: Mapping[str, Spec]) -> Iterator[int]:
+    return ((4 if spec.dtype == "F32" else 2) * math.prod(spec.shape) for spec in specs.values())
+
+
 def _split(state: memoryview, specs: Mapping[str, Spec]) -> dict[str, memoryview]:
-    sizes = ((4 if spec.dtype == "F32" else 2) * math.prod(spec.shape) for spec in specs.values())
-    ends = accumulate(sizes, initial=0)
+    ends = accumulate(_sizes(specs), initial=0)
     return {name: state[a:b] for name, (a, b) in zip(specs, pairwise(ends), strict=True)}

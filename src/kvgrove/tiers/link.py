@@ -223,6 +223,8 @@ class Link:
     def _pieces_for(self, request: Request, lookup: Lookup, resumed: int) -> list[Sequence[Block]]:
         """What the tier has and memory lacks: blocks, and the deepest snapshot that is of use."""
         found, cached = lookup.found, self._runner.match(request.tokens, request.scope)
+        if self._runner.layout.window and resumed < (point := min(found.tokens, _useful(request))):
+            cached = min(cached, max(point - self._runner.tree.reach, 0))  # Its window is missing.
         blocks = found.blocks[cached // BLOCK_TOKENS :] if cached < found.tokens else []
         pieces = in_pieces(self._runner, blocks)
         if snapshot := _useful_snapshot(found, resumed, request.resume_limit):
@@ -232,7 +234,7 @@ class Link:
     def _fits(self, request: Request) -> bool:
         """Whether its pages fit now. If not, it is not admitted either, and will ask again."""
         tree = self._runner.tree
-        with contextlib.closing(Lease(tree, request.scope)) as lease:
+        with contextlib.closing(Lease(tree, request.scope, computes=False)) as lease:
             lease.follow(request.tokens)
             needed = lease.pages_needed(len(request.tokens))
             return needed * tree.page_bytes <= tree.budget.available
@@ -285,8 +287,9 @@ class Link:
         before = self._resumed(request)
         tokens = request.tokens[: min(blocks[-1].stop, fetch.stop)]  # A block may go on otherwise.
         if not blocks[0].is_snapshot:
+            point = min(fetch.stop, _useful(request))
             with contextlib.suppress(CacheFull):
-                runner.write_state(tokens, request.scope, blocks[0].start, states)
+                runner.write_state(tokens, request.scope, blocks[0].start, states, point)
         elif runner.match(tokens, request.scope) == len(tokens):
             fits = runner.write_snapshot(tokens, request.scope, states[0])
             if not fits:  # Reading it again would not help.

@@ -46,9 +46,10 @@ class Writer:
         self, tokens: Sequence[int], scope: Hashable, lookup: Lookup, stop: int
     ) -> None:
         """Write the first `stop` tokens of a running request, if the tier takes them now."""
-        stop = min(stop, self._most_tokens)
         if self._can_write(lookup) and lookup.stored < stop:
-            self._put_blocks(tokens, scope, lookup, chain_for(self._runner, tokens[:stop], scope))
+            chain = self._chain(tokens[:stop], scope, lookup)
+            if chain:
+                self._put_blocks(tokens, scope, lookup, chain)
 
     def spill(self, tokens: Sequence[int], scope: Hashable, lookup: Lookup | None) -> None:
         """Write all that is cached of `tokens`, now or later, and mark it as used."""
@@ -84,8 +85,7 @@ class Writer:
     def _put_all(self, sequence: _Sequence, lookup: Lookup) -> bool:
         """Hand over blocks and snapshots. False if the tier did not take them all."""
         tokens, scope = sequence
-        stop = min(self._runner.match(tokens, scope), self._most_tokens)
-        if not (chain := chain_for(self._runner, tokens[:stop], scope)):
+        if not (chain := self._chain(tokens, scope, lookup)):
             return True
         if not self._put_blocks(tokens, scope, lookup, chain):
             return False
@@ -102,6 +102,12 @@ class Writer:
         written.add_done_callback(defer_if_failed)
         return True
 
+    def _chain(self, tokens: Sequence[int], scope: Hashable, lookup: Lookup) -> list[Block]:
+        """The blocks that the tier has or can get. They end where a window has been freed."""
+        first = lookup.stored - lookup.stored % BLOCK_TOKENS
+        stop = min(self._runner.readable(tokens, scope, first), self._most_tokens)
+        return chain_for(self._runner, tokens[:stop], scope)
+
     def _put_blocks(
         self, tokens: Sequence[int], scope: Hashable, lookup: Lookup, chain: list[Block]
     ) -> bool:
@@ -112,7 +118,7 @@ class Writer:
                 lookup.sent = blocks[0].start
                 return False
             self._put(chain, [(b, read(tokens[: b.stop], scope, b.start)) for b in blocks])
-        lookup.sent = chain[-1].stop
+        lookup.sent = max(lookup.sent, chain[-1].stop)
         return True
 
     def _put_snapshots(self, sequence: _Sequence, lookup: Lookup, chain: list[Block]) -> bool:

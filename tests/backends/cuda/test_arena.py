@@ -38,12 +38,14 @@ def test_whatever_fits_the_budget_gets_a_place(seed):
 
 
 def test_a_source_that_has_just_become_free_is_still_copied():
+    from kvgrove.backends.cuda.arena import copy_entries
+
     [pool] = new_pools(4, 2)
     pool.place([0, 1])
     pool.entry(0).fill_(7)
     pool.entry(1).fill_(8)
     pool.free |= {0, 1}
 
-    pool.copy([(1, 2), (0, 3)])
+    copy_entries([(pool, [(1, 2), (0, 3)])])
 
     assert [set(pool.entry(number).tolist()) for number in (2, 3)] == [{8}, {7}]

@@ -153,3 +153,28 @@ def test_a_step_larger_than_the_buffers(card_engine, monkeypatch):
     assert_same_bits(engine.logits(PROMPT), expected)
     engine.clear()
     assert_same_reply(engine.generate([5, 6], **SAMPLED), before)
+
+
+def test_windows_that_were_freed_change_no_bit(card_engine, family_folder, tmp_path):
+    sizes = {"head_dim": 16, "num_hidden_layers": 2, "sliding_window": 8}
+    folder = family_folder(
+        "gemma3_text", layer_types=["sliding_attention", "full_attention"], **sizes
+    )
+    text, roomy = random_ids(170), card_engine(folder)
+    prompts = [[*text[:165], 7], [*text[:165], 8], [*text[:70], 9]]
+    cold = roomy.logits(prompts)
+    tree = roomy._instance.tree
+    engine = card_engine(
+        folder, chunk_size=32, memory=7 * tree.page_bytes + 4 * tree.window_pages.size
+    )
+    engine.context(text).save(tmp_path / "state")
+    engine.clear()
+    engine.restore(tmp_path / "state")
+
+    with work(engine) as near_the_end:
+        warm = engine.logits(prompts[:2])
+    with work(engine) as replay:
+        warm.append(engine.logits(prompts[2]))
+
+    assert_same_bits(np.stack(warm), np.stack(cold))
+    assert (near_the_end.computed, replay.computed) == (2, 71)

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvgrove import _core, system
-from kvgrove.backends.base import page_runs
 from kvgrove.backends.cpu import key_centers
 from kvgrove.backends.cpu.adapter import pack_adapter
+from kvgrove.backends.cpu.pages import CpuPages
 from kvgrove.backends.cpu.panels import whole_panels
 from kvgrove.backends.cpu.pool import Pool
 from kvgrove.backends.cpu.program import build_lens, build_program
@@ -22,7 +23,6 @@ from kvgrove.batch import (
     SPAN_COLUMNS,
     Asks,
     Batch,
-    Paged,
     Results,
     Scan,
 )
@@ -63,7 +63,7 @@ class CpuModel:
         return self._logits[:rows]
 
 
-class CpuBackend:
+class CpuBackend(CpuPages):
     """A list of a model's layers, with up to `memory` bytes of state. See `Backend`."""
 
     def __init__(
@@ -85,15 +85,14 @@ class CpuBackend:
         is_int16 = shared.target.family is _core.Family.int16
         self._centers = key_centers.find(lowered, shared.weights.vectors) if is_int16 else {}
         tables = {slot: each.table(model.context_size) for slot, each in self._centers.items()}
-        self._program = build_program(lowered, shared.weights, shared.target, loras, tables)
+        program = build_program(lowered, shared.weights, shared.target, loras, tables)
         self._loras, self._hidden_size = loras, model.hidden_size
-        # The int16 family's scales are not counted, so `memory` holds as many tokens on every CPU.
-        paged = [each for each in lowered.state if isinstance(each, Paged)]
-        self.page_bytes = 4 * PAGE_SIZE * sum(kv.heads * whole_panels(kv.head_dim) for kv in paged)
         # With huge pages, each of many variants would take 2 MB for its first token.
         huge, shared.has_backend = not shared.has_backend, True
-        self.pool = Pool(
-            max(1, memory // self.page_bytes), self._program.page_size, np.uint16, huge
+        full, windowed = (self.layout.part(windowed=each) for each in (False, True))
+        super().__init__(program, shared.workers, full, memory, huge)
+        self.windows = (
+            CpuPages(program, shared.workers, windowed, memory, huge) if windowed.window else None
         )
         snapshot = self.layout.snapshot_bytes
         self.snapshots = Pool(
@@ -102,17 +101,22 @@ class CpuBackend:
 
     def launch(self, batch: Batch) -> Callable[[], Results]:
         shared, vocab, asks = self.shared, self.shared.model.vocab_size, batch.asks
+        windows: tuple[Any, ...] = ()
         if system.Reservation.needs_commit:
             self.pool.commit(int(batch.pages.max(initial=-1)))
             self.snapshots.commit(int(batch.spans[:, _SLOT_COLUMNS].max(initial=-1)))
-        if batch.copies:
-            self._copy_pages(batch.copies)
+        self.copy_pages(batch.copies)
+        if self.windows is not None:
+            window_pages = batch.pages if batch.window_pages is None else batch.window_pages
+            windows = window_pages, self.windows.pool.values
+            self.windows.pool.commit(int(window_pages.max()))
+            self.windows.copy_pages(batch.window_copies)
         values = shared.room_for_logits(len(asks.targets))
         taps = sorted({layer for extra in asks.extras.values() for layer in extra.layers})
         hidden = np.empty((len(values), len(taps), self._hidden_size), np.float32)
         state = self.pool.values, values, self.snapshots.values
         self._program.run(
-            shared.workers, batch.tokens, batch.spans, batch.pages, *state, taps, hidden
+            shared.workers, batch.tokens, batch.spans, batch.pages, *state, taps, hidden, *windows
         )
         best, normalizers = np.empty(len(values), np.int32), np.empty((len(values), 2), np.float32)
         shared.target.normalize(shared.workers, values, vocab, best, normalizers)
@@ -133,31 +137,8 @@ class CpuBackend:
         program.run(shared.workers, np.arange(count, dtype=np.int32), spans, pages, pool, logits)
         return logits[:, :vocab]
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._copy_pages([(source, target)])
-
-    def read_state(self, pages: Sequence[int], positions: range) -> memoryview:
-        state = np.empty(len(positions) * self.layout.bytes_per_token // 2, np.uint16)
-        for first, stop in page_runs(positions):
-            page, at = self.pool.entries[pages[first // PAGE_SIZE]], first - positions.start
-            self._program.read_slots(page, first % PAGE_SIZE, state, at, stop - first)
-        return state.view(np.uint8).data
-
-    def write_state(
-        self, pages: Sequence[int], positions: range, state: memoryview, start: int
-    ) -> None:
-        values = np.require(np.frombuffer(state, np.uint16), requirements="A")
-        if system.Reservation.needs_commit:
-            self.pool.commit(max(pages, default=-1))
-        for first, stop in page_runs(positions):
-            page = self.pool.entries[pages[first // PAGE_SIZE]]
-            self._program.write_slots(page, first % PAGE_SIZE, values, first - start, stop - first)
-
     def key_centers(self, tokens: int) -> dict[int, NDArray[np.float32]]:
         return {slot: each.of_tokens(tokens) for slot, each in self._centers.items()}
-
-    def release_pages(self, pages: Iterable[int]) -> None:
-        self.pool.release(pages)
 
     def read_snapshot(self, slot: int) -> memoryview:
         copy: NDArray[np.uint8] = self.snapshots.entries[slot].view(np.uint8).copy()
@@ -172,13 +153,15 @@ class CpuBackend:
 
     def close(self) -> None:
         """Free the memory now: a closed engine may stay referenced for long."""
-        del self.pool, self.snapshots, self._program, self._loras, self.shared
-
-    def _copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
-        pairs = np.array(copies, np.int32)
-        if system.Reservation.needs_commit:
-            self.pool.commit(int(pairs.max()))
-        self.shared.workers.copy_pages(self.pool.entries, pairs)
+        del (
+            self.pool,
+            self.windows,
+            self.snapshots,
+            self._program,
+            self._workers,
+            self._loras,
+            self.shared,
+        )
 
     def _draw_together(self, asks: Asks, logits: NDArray[np.float32]) -> Asks:
         """`asks` with the tokens filled in that need no more than a draw, made on all threads."""

@@ -86,6 +86,7 @@ class _Builder:
             [*lowered.widths, *(width for _, width in self._own)],
             [(each.heads, each.head_dim) for each in paged.values()],
             lowered.layout("f16").snapshot_bytes // 4,
+            [index for index, each in enumerate(paged.values()) if each.window],
         )
 
     def add(self, instruction: Instruction) -> None:

@@ -68,13 +68,14 @@ class Arena:
 class Pool:
     """One backend's pages, or its snapshots, by their numbers. An entry gets a place when used."""
 
-    def __init__(self, arena: Arena, size: int) -> None:
+    def __init__(self, arena: Arena, size: int, zeroed: bool = False) -> None:
+        self._zeroed = zeroed  # Whether a new entry starts as zeros.
         self.units = -(-size // PLACE_BYTES)
         self.places: NDArray[np.int64] = np.full(0, -1)
         self.free: Iterable[int] = ()  # The numbers that may be released at any time.
         self._arena = arena
-        self._sources: set[int] = set()
-        self._rescued: dict[int, Tensor] = {}
+        self.sources: set[int] = set()  # Of the copies that are being made.
+        self.rescued: dict[int, Tensor] = {}  # Those of them that lost their place meanwhile.
         arena.pools.append(self)
 
     def place(self, numbers: Ints | Sequence[int]) -> None:
@@ -84,28 +85,34 @@ class Pool:
             self.places = np.append(self.places, np.full(max(missing, len(self.places)), -1))
         for number in np.unique(numbers[self.places[numbers] < 0]).tolist():
             self.places[number] = self._arena.take(self.units)
+            if self._zeroed:
+                self.entry(number).zero_()
 
     def entry(self, number: int) -> Tensor:
         """Its bytes, until the next call of `place` on any pool."""
         return self._arena.view(int(self.places[number]), self.units)
 
-    def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
-        """Copy each source to its target, in order. A source may have just become free."""
-        self._sources = {source for source, _ in pairs}
-        try:
-            self.place([target for _, target in pairs])
-            for source, target in pairs:
-                rescued = self._rescued.get(source)
-                self.entry(target).copy_(self.entry(source) if rescued is None else rescued)
-        finally:
-            self._sources, self._rescued = set(), {}
-
     def release(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             if number < len(self.places) and self.places[number] >= 0:
-                if number in self._sources:
-                    self._rescued[number] = self.entry(number).clone()
+                if number in self.sources:
+                    self.rescued[number] = self.entry(number).clone()
                 self.places[number] = -1
 
     def close(self) -> None:
         self._arena.pools.remove(self)
+
+
+def copy_entries(copies: Sequence[tuple[Pool, Sequence[tuple[int, int]]]]) -> None:
+    """In each pool, copy each source to its target, in order. A source may just have been freed."""
+    for pool, pairs in copies:
+        pool.sources = {source for source, _ in pairs}
+    try:
+        for pool, pairs in copies:
+            pool.place([target for _, target in pairs])
+            for source, target in pairs:
+                rescued = pool.rescued.get(source)
+                pool.entry(target).copy_(pool.entry(source) if rescued is None else rescued)
+    finally:
+        for pool, _ in copies:
+            pool.sources, pool.rescued = set(), {}

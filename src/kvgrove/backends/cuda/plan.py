@@ -30,6 +30,7 @@ class Cut(NamedTuple):
     most_parts: int  # Room for states that another kernel merges.
     processors: int
     segment: int
+    windowed: bool = False
 
 
 T = TypeVar("T")
@@ -48,19 +49,28 @@ class Spans(NamedTuple):
 
 
 def plan_step(
-    tokens: Ints, table: Ints, pages: Ints, slots: Ints | None, cuts: Iterable[Cut], share: bool
+    tokens: Ints,
+    table: Ints,
+    pages: Ints,
+    slots: Ints | None,
+    cuts: Iterable[Cut],
+    share: bool,
+    window_pages: Ints | None = None,
 ) -> tuple[Step[Ints], Ints]:
     """The step, and the rows whose results are wanted.
 
     `table` is `Batch.spans`. `slots` has each span's state_in, state_out and save_slot, if any.
+    Windowed layers read the same items through `window_pages`, which has the shape of `pages`.
     """
     starts, sizes, wants, write_from, page_counts, _, _, out_at, _, save_at = table.T
     spans = Spans(sizes, starts + sizes, page_counts.cumsum() - page_counts, *_ranks(sizes))
     owners, ranks = spans.owners, spans.ranks
     positions = starts[owners] + ranks
-    own = pages[spans.tables[owners] + positions // PAGE_SIZE]
+    own, stored = spans.tables[owners] + positions // PAGE_SIZE, positions < write_from[owners]
     step: Step[Ints] = {"tokens": tokens, "positions": positions}
-    step["pages"] = np.where(positions < write_from[owners], -1, own)
+    step["pages"] = np.where(stored, -1, pages[own])
+    if window_pages is not None:
+        step["window_pages"] = np.where(stored, -1, window_pages[own])
     if slots is not None:
         source, target, saved = slots.T
         columns = sizes.cumsum() - sizes, sizes, source, target, out_at - starts
@@ -69,8 +79,11 @@ def plan_step(
     for cut in cuts:
         items = plan_attention(spans, pages, cut, share)
         step |= {(cut, name): part for name, part in items.items()}
+        for name in ("narrow", "wide") if cut.windowed else ():
+            step[cut, name].reshape(-1, ITEM_SIZE)[:, 2] += len(pages)  # On to the second table.
+    second = [] if window_pages is None else [window_pages]
     # Last, so that its size moves nothing else. The kernel looks up to three pages past its end.
-    step["tables"] = np.concatenate([pages, np.zeros(3, np.int32)])
+    step["tables"] = np.concatenate([pages, *second, np.zeros(3, np.int32)])
     return step, np.flatnonzero(ranks >= (sizes - wants)[owners])
 
 
@@ -141,7 +154,7 @@ def pack(step: Step[Ints], padded: bool) -> tuple[NDArray[np.int32], Step[slice]
             unit = {"narrow": ITEM_SIZE, "wide": ITEM_SIZE, "scans": SCAN_SIZE}.get(name)
             size = _round_rows(size) if unit is None else unit << (size // unit - 1).bit_length()
         places[key] = slice(at, at + size)
-        fillers.append(-1 if name in ("pages", "states", "scans") else 0)
+        fillers.append(-1 if name in ("pages", "window_pages", "states", "scans") else 0)
         at += size + -size % 4  # Triton compiles again for a pointer that is not aligned.
     packed = np.empty(at, np.int32)
     for values, place, filler in zip(step.values(), places.values(), fillers, strict=True):

@@ -71,12 +71,12 @@ class Program:
             torch.float32 if number in wide else torch.bfloat16
             for number in range(len(lowered.widths))
         ]
-        self._pools, self._shapes, self.page_bytes = {}, {}, 0
+        self._pools, self._shapes, offsets = {}, {}, [0, 0]  # In a page, and in a window page.
         for slot, layer in enumerate(lowered.state):
             if isinstance(layer, Paged):
-                self._pools[slot] = arena.bytes[self.page_bytes :].view(torch.bfloat16)
+                self._pools[slot] = arena.bytes[offsets[layer.window > 0] :].view(torch.bfloat16)
                 self._shapes[slot] = layer
-                self.page_bytes += 4 * PAGE_SIZE * layer.heads * layer.head_dim
+                offsets[layer.window > 0] += 4 * PAGE_SIZE * layer.heads * layer.head_dim
         self._snapshots: dict[tuple[int | None, str], Tensor] = {}
         for key in lowered.layout("bf16").snapshot_tensors():
             _, number, name = key.split(".")
@@ -243,7 +243,8 @@ class Program:
         )
         sources, pool = (self._buffer(now, op.queries), keys, values), self._pools[now.slot]
         queries = self._work.buffer("queries", op.queries.size, torch.bfloat16)
-        attention.turn_and_store(op, sources, rotary, queries, pool, step)
+        pages = step["window_pages" if self._shapes[now.slot].window else "pages"]
+        attention.turn_and_store(op, sources, rotary, queries, pool, step["positions"], pages)
         out, sinks = self._buffer(now, op.output), self._vector(op.sinks)
         cut, tiles = self.cuts[op.heads, now.slot], self._tiling.attention(op.head_dim)
         attention.attend(op, queries, pool, out, sinks, self._work.parts, step, cut, tiles)
@@ -252,7 +253,8 @@ class Program:
         assert slot is not None
         kv_heads, (narrow, wide) = self._shapes[slot].heads, self._tiling.attention(op.head_dim)
         room = len(self._work.parts) // attention.part_size(op), self._tiling.processors
-        return Cut(op.heads // kv_heads, kv_heads, narrow.lines, wide.lines, *room, SEGMENT)
+        lines, windowed = (narrow.lines, wide.lines), self._shapes[slot].window > 0
+        return Cut(op.heads // kv_heads, kv_heads, *lines, *room, SEGMENT, windowed)
 
     def _operands(self, matrix: ops.Matrix, biases: tuple[ops.Vector, ...]) -> list[Operand]:
         pieces = self._weights.pieces[matrix]

@@ -76,17 +76,18 @@ def turn_and_store(
     rotary: Tensor | None,
     queries: Tensor,
     pool: Tensor,
-    step: plan.Step[Tensor],
+    positions: Tensor,
+    pages: Tensor,
 ) -> None:
     """Turn queries and keys. The queries go to `queries`, and keys and values to their pages."""
     q, k, v = (sources[0] if each is None else each for each in sources)
-    rows, span = len(step["positions"]), power_of_two(op.head_dim)
+    rows, span = len(positions), power_of_two(op.head_dim)
     kv_heads = 0 if op.keys is None else op.keys.size // op.head_dim
     height = max(1, 2048 // span)
     beta, period = (float(op.growth.beta), op.growth.period) if op.growth else (None, 0)
     launch(
         _turn_and_store, (parts_of(rows, height), op.heads + kv_heads),
-        q, k, v, q if rotary is None else rotary, queries, pool, step["positions"], step["pages"],
+        q, k, v, q if rotary is None else rotary, queries, pool, positions, pages,
         rows, q.stride(0), k.stride(0), v.stride(0), beta, period, op.heads, kv_heads, op.head_dim,
         span, 0 if rotary is None else rotary.shape[1] // 2, height,
     )  # fmt: skip
