@@ -203,6 +203,49 @@ def test_slide_equals_a_window_cut_by_hand(new_engine, length, keep, options):
 
 
 @pytest.mark.slow_on_transformers
+def test_a_sliding_chat_keeps_its_system_message_and_most_turns_hit(new_engine, assert_same):
+    engine, messages = new_engine(context_size=900), [{"role": "system", "content": "BE BRIEF."}]
+    request = {"overflow": "slide", "max_tokens": 2, "ignore_eos": True}
+    seen = reused = 0
+    for turn in range(200):  # The context holds about twenty.
+        messages.append({"role": "user", "content": f"TURN {turn:03} OF MANY"})
+        reply = engine.generate(chat := engine.chat(messages), **request)
+        messages.append({"role": "assistant", "content": "OK"})
+        seen += reply.prompt_tokens - reply.dropped_tokens
+        reused += reply.cached_tokens
+
+    kept = len(engine.tokenize("<|im_start|>system\nBE BRIEF.<|im_end|>\n<|im_start|>user\n"))
+    window = chat.tokens[:kept] + chat.tokens[kept + reply.dropped_tokens :]
+    assert reply.dropped_tokens > 7 * 900
+    assert_same(reply.logprobs, new_engine().generate(window, **request).logprobs)
+    assert reused > 0.8 * seen
+
+
+def test_slide_refuses_to_cut_a_system_message(new_engine):
+    engine = new_engine(context_size=64)
+    chat = engine.chat([{"role": "system", "content": "A" * 80}, {"role": "user", "content": "B"}])
+
+    with pytest.raises(kvgrove.ContextOverflow, match="system message"):
+        engine.generate(chat, overflow="slide")
+    assert engine.generate(chat, overflow="slide", keep=4, max_tokens=1).dropped_tokens
+
+
+def test_a_prompt_that_never_fits_raises_though_its_job_is_cancelled_first(new_engine, monkeypatch):
+    engine = new_engine(memory=4 * new_engine()._instance.tree.page_bytes)
+    loop = engine._instance.loop
+    cancel = loop.cancel
+
+    def cancel_and_wait(works, error=None):
+        cancel(works, error)
+        assert all(work.done.wait(60) for work in works)
+
+    monkeypatch.setattr(loop, "cancel", cancel_and_wait)
+
+    with pytest.raises(kvgrove.CacheFull):
+        engine.generate([65] * 600, max_tokens=4)
+
+
+@pytest.mark.slow_on_transformers
 def test_slide_goes_past_the_last_position_of_a_learned_table(
     new_engine, tiny_gpt2_folder, assert_same
 ):

@@ -17,37 +17,13 @@ from kvgrove.chat.replies.parts import as_message
 from kvgrove.chat.replies.reader import read_reply
 from kvgrove.chat.replies.tools import Tool
 from kvgrove.chat.replies.turn import Turn
-from kvgrove.grammar.constraint import Grammars
 from kvgrove.grammar.limits import MOST_KEYS
-from kvgrove.text.load import read_tokenizer_folder
-from tests.support.chats import ADDED, SPECIAL, write_chat_model
+from tests.support.chats import SPECIAL
 from tests.support.tiny import VOCAB_SIZE
 
 NAME = {"properties": {"name": {"type": "string"}}, "required": ["name"], "type": "object"}
 AGE = {"properties": {"age": {"type": "integer"}}, "type": "object"}
 FORMS = [form for family in FAMILIES for form in family]
-
-
-@pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    folder = write_chat_model(tmp_path_factory.mktemp("tags"), "".join(SPECIAL + ADDED))
-    return read_tokenizer_folder(folder)
-
-
-@pytest.fixture(scope="module")
-def grammars(tokenizer):
-    return Grammars(tokenizer, VOCAB_SIZE + len(SPECIAL + ADDED), [2])
-
-
-@pytest.fixture
-def accepts(tokenizer):
-    def check(constraint, text):
-        for token in tokenizer.encode(text, False):
-            if constraint.finished or not constraint._matcher.try_consume_tokens([token]):
-                return False
-        return constraint.satisfied
-
-    return check
 
 
 @pytest.fixture
@@ -170,8 +146,8 @@ TRIP = {
 WRONG = [{"code": "N"}, {"days": 13}, {"stops": []}, {"pair": [1, 1]}, {"colour": "x"}, {"more": 1}]
 
 
-def forced(form):
-    tools = {"trip": Tool(Trip.model_json_schema(), strict=True)}
+def forced(form, schema=None):
+    tools = {"trip": Tool(schema or Trip.model_json_schema(), strict=True)}
     return Turn(tools=tools, forms=(form,), required=True, parallel=False)
 
 
@@ -211,3 +187,52 @@ def test_whatever_the_grammar_allows_is_read_as_a_valid_call(grammars, tokenizer
         assert message.keys() == {"role", "tool_calls"}, text
         (call,) = message["tool_calls"]
         Trip.model_validate_json(json.dumps(call["function"]["arguments"]), strict=True)
+
+
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+PAIR = [{"type": "integer"}, {"type": "boolean"}]
+# A schema, a value that it allows, and one that only a part of it allows.
+COMBINED = {
+    "ref": ({"$ref": "#/$defs/digit", "maximum": 5}, 5, 6),
+    "looser": ({"$ref": "#/$defs/digit", "maximum": 50}, 9, 10),
+    "anyOf": ({"anyOf": [DIGIT, {"type": "null"}], "minimum": 3}, 3, 2),
+    "type": ({"anyOf": [DIGIT, {"type": "boolean"}], "type": "number"}, 3, True),
+    "allOf": ({"allOf": [{"type": "string"}], "maxLength": 2}, "ab", "abc"),
+    "enum": ({"enum": [1, 7, "a"], "type": "integer", "maximum": 5}, 1, 7),
+    "length": ({"enum": ["a", "abc"], "maxLength": 2}, "a", "abc"),
+    "untyped": ({"maximum": 5}, 5, 6),
+    "tuple": ({"type": "array", "items": PAIR, "additionalItems": False}, [1, True], [True, 1]),
+    "rest": (
+        {"type": "array", "items": PAIR, "additionalItems": DIGIT},
+        [1, True, 2],
+        [1, True, 12],
+    ),
+    "short": ({"type": "array", "prefixItems": PAIR, "maxItems": 1}, [1], [1, True]),
+}
+
+
+@pytest.mark.parametrize("form", [FAMILIES[n][0] for n in (1, 3, 6)], ids=["tags", "gemma", "list"])
+@pytest.mark.parametrize("name", COMBINED)
+def test_keywords_beside_a_reference_or_a_union_hold_too(grammars, accepts, form, name):
+    value, good, bad = COMBINED[name]
+    schema = {"type": "object", "properties": {"n": value}, "$defs": {"digit": DIGIT}}
+
+    def allows(n):
+        text = write_calls([ToolCall("trip", {"n": n}, "abcdefghi")], form)
+        return accepts(grammars.for_turn(forced(form, schema)), text)
+
+    assert (allows(good), allows(bad)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ({"type": "string", "not": {"const": "a"}}, "not is not supported"),
+        ({"enum": ["a", "b"], "pattern": "a"}, "pattern beside enum"),
+        ({"anyOf": [{"type": "string", "pattern": "a"}], "pattern": "b"}, "pattern beside anyOf"),
+        ({"enum": [7], "maximum": 5}, "no value"),
+    ],
+)
+def test_what_a_format_cannot_hold_is_refused(grammars, value, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        grammars.for_turn(forced(FAMILIES[3][0], {"properties": {"n": value}}))

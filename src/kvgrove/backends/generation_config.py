@@ -51,7 +51,7 @@ def read_generation_defaults(
     generation_config: Mapping[str, Any], eos_ids: Collection[int], vocab_size: int
 ) -> GenerationDefaults:
     """Raises ModelError for a ban that cannot be read, and warns of what is not applied."""
-    warn_of_unapplied(generation_config)
+    _warn_of_unapplied(generation_config)
     given = {name: value for name, value in generation_config.items() if value is not None}
     stop = given.get("stop_strings", ())
     try:
@@ -93,12 +93,12 @@ def _sampling(given: Mapping[str, Any], vocab_size: int) -> dict[str, float]:
     return sampling | {"temperature": 0} if given.get("do_sample") is False else sampling
 
 
-def warn_of_unapplied(generation_config: Mapping[str, Any]) -> None:
+def _warn_of_unapplied(generation_config: Mapping[str, Any]) -> None:
     for name, keyword in _NOT_APPLIED.items():
         if value := generation_config.get(name):
             warnings.warn(
                 f"The model sets {name} to {str(value)[:200]}, which kvgrove does not apply. "
                 f"The nearest keyword of generate is {keyword}.",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=6,
             )

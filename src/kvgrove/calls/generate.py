@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from kvgrove.cache.tree import shared_length
 from kvgrove.calls.context import Prompt, Prompts, run_each
 from kvgrove.calls.job import Job
 from kvgrove.calls.reply import Reply
 from kvgrove.chat.conversation import Conversation
-from kvgrove.errors import CacheFull, Closed, InvalidRequest
+from kvgrove.errors import CacheFull, Closed, ContextOverflow, InvalidRequest
 from kvgrove.runtime.generation import Generation, Options, read_options, read_seeds
 from kvgrove.runtime.instance import Instance
 from kvgrove.text.thinking import ThinkingTags
@@ -42,6 +43,8 @@ def prepare(
             own = _for_chat(instance, prompt.chat, options, grammar | {"scope": prompt.scope})
         if "max_tokens" not in keywords and (prompt.chat or schema):
             own = replace(own, max_tokens=instance.context_size)  # It has an end of its own.
+        if prompt.chat and own.keep is not None and "keep" not in keywords:
+            own = replace(own, keep=_system_tokens(instance, prompt.chat, prompt.tokens))
         return own
 
     def check(prompt: Prompt) -> None:
@@ -122,6 +125,18 @@ def _for_chat(
     return replace(
         options, thinking=thinking, constraint=instance.grammars.for_turn(turn, **grammar)
     )
+
+
+def _system_tokens(instance: Instance, chat: Conversation, tokens: tuple[int, ...]) -> int:
+    """How many tokens a sliding window keeps of a chat: its system message and its tools."""
+    preamble = instance.tokenizer.encode(chat.preamble, add_special_tokens=False)
+    length = shared_length(tuple(preamble), tokens)
+    if length >= instance.context_size:
+        raise ContextOverflow(
+            f"The system message and the tools have {length} tokens, but context_size is "
+            f"{instance.context_size}. Shorten them, or give keep."
+        )
+    return length
 
 
 def _warnings(instance: Instance, prompt: Prompt, keywords: Mapping[str, Any]) -> dict[str, str]:

@@ -94,7 +94,7 @@ class ArgumentRules:
 
     def _typed(self, kind: str, schema: Schema, notation: Notation) -> str:
         if kind == "string":
-            return self._string(schema, notation)
+            return self._lark.shared_rule(self._string(schema, notation))
         if kind in ("boolean", "null"):
             values = (True, False) if kind == "boolean" else (None,)
             return self._lark.either(self._exactly(value, notation) for value in values)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from kvgrove.chat.replies.reader import new_reader
 from kvgrove.chat.replies.turn import Turn
 from kvgrove.errors import InvalidRequest
+from kvgrove.grammar.forcing import MOST_FORCED, NO_FORCING, regex_length, schema_forces_little
 from kvgrove.grammar.lark import regex_terminal
 from kvgrove.grammar.limits import MOST_CHARACTERS, MOST_KEYS, check_regex
 from kvgrove.grammar.reply_grammar import reply_grammar
@@ -171,8 +172,8 @@ class Grammars:
         self, *, regex: str | None = None, json_schema: object = None, scope: Hashable = None
     ) -> Constraint:
         """A constraint at the start of a reply. Raises `InvalidRequest` for a bad grammar."""
-        keyword, rule = _content_rule(regex, json_schema)
-        return self._start(keyword, f"start: {rule}", scope)
+        keyword, rule, options = _content_rule(regex, json_schema)
+        return self._start(keyword, f"{options}start: {rule}", scope)
 
     def for_turn(
         self,
@@ -183,20 +184,21 @@ class Grammars:
         scope: Hashable = None,
     ) -> Constraint | None:
         """The constraint on the reply to a chat, whose content may have a regex or a schema."""
-        keyword, content = "", None
+        keyword, content, options = "", None, ""
         if regex is not None or json_schema is not None:
-            keyword, content = _content_rule(regex, json_schema)
+            keyword, content, options = _content_rule(regex, json_schema)
         if content is None and not turn.holds_calls:
             is_one = turn.tools and not turn.parallel
             return _OneCall(turn, self._tokenizer, self._vocab_size) if is_one else None
         if turn.holds_calls or turn.calls_beside_schema:
             keyword = f"{keyword} or these tools" if keyword else "tool's schema"
         controls = {t: i for i, t in self._tokenizer.controls.texts.items() if i < self._vocab_size}
-        return self._start(keyword, reply_grammar(turn, content, controls), scope)
+        return self._start(keyword, options + reply_grammar(turn, content, controls), scope)
 
     def matches(self, regex: str, text: str) -> bool:
         """Whether all of `text` matches `regex`, in the dialect that `compile` reads."""
-        matcher = self._start("regex", f"start: {_content_rule(regex, None)[1]}", None)._matcher
+        keyword, rule, options = _content_rule(regex, None)
+        matcher = self._start(keyword, f"{options}start: {rule}", None)._matcher
         tokens = self._tokenizer.encode_continuation(plain(text))
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
@@ -261,6 +263,7 @@ class _Vocabulary:
         self.special_token_ids = [*controls, vocab_size]
 
     def __call__(self, text: str) -> list[int]:
+        # llguidance first tries bytes, and gives text from then on because `plain` refuses them.
         return self._tokenizer.encode_continuation(plain(text))
 
 
@@ -270,16 +273,17 @@ def _index_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, vocab_size)))
 
 
-def _content_rule(regex: object, json_schema: object) -> tuple[str, str]:
-    """Which of the two was given, and its rule in llguidance's Lark syntax."""
+def _content_rule(regex: object, json_schema: object) -> tuple[str, str, str]:
+    """Which of the two was given, its rule in llguidance's Lark syntax, and any options."""
     if (regex is None) == (json_schema is None):
         raise InvalidRequest("Give either regex or json_schema, not both.")
     if regex is None:
-        return "json_schema", guided(read_schema(json_schema))
+        schema = read_schema(json_schema)
+        return "json_schema", guided(schema), "" if schema_forces_little(schema) else NO_FORCING
     if not isinstance(regex, str):
         raise InvalidRequest(f"regex must be a str, not {type(regex).__name__}.")
     check_regex(regex)
-    return "regex", regex_terminal(regex)
+    return "regex", regex_terminal(regex), "" if regex_length(regex) <= MOST_FORCED else NO_FORCING
 
 
 def _invalid(keyword: str, cause: str) -> InvalidRequest:

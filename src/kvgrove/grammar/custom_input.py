@@ -4,85 +4,43 @@ The tool's grammar describes the text itself. Where a format of calls writes it 
 string, each literal and regex is rewritten to match the escaped text.
 """
 
-import json
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple
 
 from kvgrove.chat.replies.formats import Notation
-from kvgrove.errors import InvalidRequest
 from kvgrove.grammar.escaping import Escaper
+from kvgrove.grammar.forcing import MOST_FORCED, regex_length
 from kvgrove.grammar.lark import Lark, quoted, regex_terminal
+from kvgrove.grammar.lark_reader import (
+    Definitions,
+    Item,
+    bad_grammar,
+    is_rule,
+    read_lark,
+    without_anchors,
+)
 from kvgrove.grammar.limits import (
     MOST_OPERATORS,
     MOST_REGEX_CHARACTERS,
     check_limit,
+    check_regex,
     count_operators,
 )
 
 _SUBJECT = "A custom tool's grammar"
-_IGNORED = "%ignore"  # The name under which all that a grammar ignores is defined.
-_STRING = r'"(?:\\.|[^"\\\n])*"'
-_TOKEN = re.compile(
-    rf"""(?P<blank>[ \t\r]+|(?://|\#)[^\n]*)
-    |(?P<range>{_STRING}[ ]*\.\.[ ]*{_STRING})
-    |(?P<string>{_STRING}i?)
-    |(?P<regex>/(?:\\.|[^/\\])+/[imsux]*)
-    |(?P<name>[A-Za-z_](?:\w|-(?!>))*)
-    |(?P<repeat>[?*+]|~[ ]*\d+(?:[ ]*\.\.[ ]*\d+)?|\{{\d*,?\d*\}})
-    |(?P<mark>->|%import|%ignore|\.-?\d+|[\n()\[\]|:,.!])""",
-    re.VERBOSE | re.ASCII,
-)
-_INT, _EXPONENT = "[0-9]+", "[eE][+-]?[0-9]+"
-_DECIMAL = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
-_FLOAT = f"(?:{_DECIMAL}(?:{_EXPONENT})?|{_INT}{_EXPONENT})"
-# What `%import common.NAME` gives.
-_COMMON = {
-    "DIGIT": "[0-9]",
-    "HEXDIGIT": "[0-9A-Fa-f]",
-    "INT": _INT,
-    "SIGNED_INT": f"[+-]?{_INT}",
-    "DECIMAL": _DECIMAL,
-    "FLOAT": _FLOAT,
-    "SIGNED_FLOAT": f"[+-]?{_FLOAT}",
-    "NUMBER": f"{_FLOAT}|{_INT}",
-    "SIGNED_NUMBER": f"[+-]?(?:{_FLOAT}|{_INT})",
-    "ESCAPED_STRING": r'"(?:\\.|[^"\\\n])*"',
-    "LCASE_LETTER": "[a-z]",
-    "UCASE_LETTER": "[A-Z]",
-    "LETTER": "[A-Za-z]",
-    "WORD": "[A-Za-z]+",
-    "CNAME": "[A-Za-z_][A-Za-z0-9_]*",
-    "WS_INLINE": r"[ \t]+",
-    "WS": r"[ \t\f\r\n]+",
-    "CR": r"\r",
-    "LF": r"\n",
-    "NEWLINE": r"(?:\r?\n)+",
-    "SH_COMMENT": "#.*",
-    "CPP_COMMENT": "//.*",
-    "SQL_COMMENT": "--.*",
-    "C_COMMENT": r"/\*(?:[^*]|\*+[^*/])*\*+/",
-}
-
-
-class _Item(NamedTuple):
-    """A token of a Lark grammar. Once read, a string holds its text and a regex has no slashes."""
-
-    kind: str  # A group of `_TOKEN`.
-    text: str
-
-
-_Definitions = dict[str, list[_Item]]
+_MOST_UNROLLED = 64
+_NOTHING = Item("regex", r"[^\s\S]")
 
 
 def custom_arguments(lark: Lark, syntax: str, definition: str, notation: Notation) -> str:
     """Add the rules for the arguments of a custom tool, and return their body."""
     check_limit(_SUBJECT, len(definition), MOST_REGEX_CHARACTERS, "characters")
-    lark.spend(len(definition))
+    lark.spend(5 * len(definition))  # Reading it takes that much longer than writing rules.
     if syntax not in ("lark", "regex"):
-        raise _invalid(f"its syntax must be 'lark' or 'regex', not {syntax[:40]!r}")
-    rules = {"start": [_Item("regex", definition)]} if syntax == "regex" else _read(definition)
+        raise bad_grammar(f"its syntax must be 'lark' or 'regex', not {syntax[:40]!r}")
+    rules = {"start": [Item("regex", definition)]} if syntax == "regex" else read_lark(definition)
     text = _add_rules(lark, rules, Escaper(lark, notation.quote) if notation.escapes else None)
     (before, after), (opening, closing) = notation.key, notation.brackets
     ending = notation.quote or notation.after_value
@@ -94,175 +52,102 @@ def custom_arguments(lark: Lark, syntax: str, definition: str, notation: Notatio
     return f"{head} {text} {lark.literal(closing)}"
 
 
-def _add_rules(lark: Lark, rules: _Definitions, escaper: Escaper | None) -> str:
+def _add_rules(lark: Lark, rules: Definitions, escaper: Escaper | None) -> str:
     """Add `rules` under new names, and return that of the start.
 
-    A grammar without recursion becomes one terminal, which can end exactly where its closing
-    tag begins.
+    llguidance's lexer never goes back, so it may run on from one terminal into the closing tag,
+    or into the backslash of the next terminal's escape. One terminal for all has neither fault.
     """
-    if _IGNORED in rules:
-        rules = _with_gaps(rules)
-    uses = {name: {i.text for i in body if i.kind == "name"} for name, body in rules.items()}
-    if missing := {"start"}.union(*uses.values()) - rules.keys():
-        raise _invalid(f"it does not define {min(missing)[:40]!r}")
-    terminals = set(rules)
-    if _most_operators(rules, uses, terminals) > MOST_OPERATORS:
-        terminals = {name for name in rules if not _is_rule(name)}
-        operators = max(_most_operators(rules, uses, terminals), *map(_inline, rules.values()))
-        check_limit(f"{_SUBJECT} has a terminal that", operators, MOST_OPERATORS, "repeats")
-    names = {name: lark.new_name(is_terminal=name in terminals) for name in rules}
-
-    def written(kind: str, text: str) -> str:
-        if kind == "string":
-            return quoted(escaper.text(text) if escaper else text)
-        if kind == "regex":
-            text = _without_anchors(text)
-            return regex_terminal(escaper.regex(text) if escaper else text)
-        return names[text] if kind == "name" else text
-
+    if missing := {"start"}.union(*map(_uses, rules.values())) - rules.keys():
+        raise bad_grammar(f"it does not define {min(missing)[:40]!r}")
+    terminals = {name: body for name, body in rules.items() if not is_rule(name)}
+    check_limit(_SUBJECT, _most_operators(terminals), MOST_OPERATORS, "repeats in one terminal")
+    rules = {name: [_as_written(item, escaper) for item in body] for name, body in rules.items()}
+    if escaper and escaper.is_ambiguous and _most_operators(rules) > MOST_OPERATORS:
+        rules = _unrolled(lark, rules)
+    is_one = _most_operators(rules) <= MOST_OPERATORS
+    lark.forces_little &= is_one and _longest_text(rules) <= MOST_FORCED
+    names = {name: lark.new_name(is_terminal=is_one or not is_rule(name)) for name in rules}
     for name, body in rules.items():
-        lark.rule(" ".join(written(*item) for item in body), names[name])
+        texts = (names[item.text] if item.kind == "name" else item.text for item in body)
+        lark.rule(" ".join(texts), names[name])
     return names["start"]
 
 
-def _most_operators(rules: _Definitions, uses: dict[str, set[str]], terminals: set[str]) -> int:
-    """The groups and repeats of the largest terminal when written out. Too many, if recursive."""
+def _as_written(item: Item, escaper: Escaper | None) -> Item:
+    """A string or a regex in llguidance's syntax, for the text as the model writes it."""
+    if item.kind == "string":
+        return item._replace(text=quoted(escaper.text(item.text) if escaper else item.text))
+    if item.kind != "regex":
+        return item
+    check_regex(regex := without_anchors(item.text), "A custom tool's regex")
+    return item._replace(text=regex_terminal(escaper.regex(regex) if escaper else regex))
+
+
+def _unrolled(lark: Lark, rules: Definitions) -> Definitions:
+    """`rules` without recursion: a copy for each level of nesting, as many as a terminal holds."""
+    order = {name: place for place, name in enumerate(rules) if is_rule(name)}
+
+    def at(level: int, owner: str, item: Item) -> Item:
+        if item.kind != "name" or item.text not in order:
+            return item
+        level -= order[item.text] <= order[owner]  # Every circle has such a step back.
+        return Item("name", f"{item.text}@{level}") if level >= 0 else _as_written(_NOTHING, None)
+
+    unrolled = {name: body for name, body in rules.items() if name not in order}
+    for level in range(_MOST_UNROLLED):
+        deeper = unrolled | {f"{n}@{level}": [at(level, n, i) for i in rules[n]] for n in order}
+        deeper["start"] = [Item("name", f"start@{level}")]
+        lark.spend(sum(map(len, deeper.values())))
+        if _most_operators(deeper) > MOST_OPERATORS:
+            break
+        unrolled = deeper
+    return unrolled if level > 2 else rules
+
+
+def _uses(body: list[Item]) -> set[str]:
+    return {item.text for item in body if item.kind == "name"}
+
+
+def _parts_first(rules: Definitions) -> Iterable[str]:
+    return TopologicalSorter({name: _uses(body) for name, body in rules.items()}).static_order()
+
+
+def _longest_text(rules: Definitions) -> float:
+    """A bound on the text that rules without recursion can force."""
+    lengths: dict[str, float] = {}
+    for name in _parts_first(rules):
+        length = sum(lengths[t] if kind == "name" else regex_length(t) for kind, t in rules[name])
+        counts = (re.search("[1-9][0-9]*", text) for kind, text in rules[name] if kind == "repeat")
+        lengths[name] = length * math.prod(float(count[0]) for count in counts if count)
+    return lengths["start"]
+
+
+def _most_operators(rules: Definitions) -> int:
+    """The most groups and repeats in a row, once names are written out. Too many if recursive."""
     counts: dict[str, int] = {}
     try:
-        for name in TopologicalSorter({name: uses[name] for name in terminals}).static_order():
-            counts[name] = sum(
-                counts.get(text, 0) if kind == "name" else _operators(kind, text)
-                for kind, text in rules[name]
-            )
-            if counts[name] > MOST_OPERATORS:
-                break
+        for name in _parts_first(rules):
+            counts[name] = min(_operators(rules.get(name, []), counts), MOST_OPERATORS + 1)
     except CycleError:
         return MOST_OPERATORS + 1
     return max(counts.values(), default=0)
 
 
-def _operators(kind: str, text: str) -> int:
-    if kind == "regex":
-        return count_operators(text)
-    return kind == "repeat" or (kind == "mark" and text in "([|")
-
-
-def _inline(body: list[_Item]) -> int:
-    """The groups and repeats of the largest regex in `body`."""
-    return max((count_operators(text) for kind, text in body if kind == "regex"), default=0)
-
-
-def _is_rule(name: str) -> bool:
-    return name != _IGNORED and not name.isupper()
-
-
-def _with_gaps(rules: _Definitions) -> _Definitions:
-    """`rules` with the ignored text allowed at the start and after each terminal."""
-    gap = [_Item("name", _IGNORED), _Item("repeat", "*")]
-
-    def spaced(item: _Item) -> list[_Item]:
-        if item.kind in ("string", "regex") or (item.kind == "name" and not _is_rule(item.text)):
-            return [_Item("mark", "("), item, *gap, _Item("mark", ")")]
-        return [_Item("name", "%start")] if item == ("name", "start") else [item]
-
-    spaced_rules = {
-        "%start" if name == "start" else name: [new for item in body for new in spaced(item)]
-        for name, body in rules.items()
-        if _is_rule(name)
-    }
-    return rules | spaced_rules | {"start": [*gap, _Item("name", "%start")]}
-
-
-def _read(definition: str) -> _Definitions:
-    """The body of each rule and terminal of a Lark grammar."""
-    rules: _Definitions = {}
-    for items in _statements(definition):
-        words = [item.text for item in items]
-        if items[0] == ("mark", "%import"):
-            rules |= _imported(words[1:])
-        elif items[0] == ("mark", _IGNORED):
-            ignored = rules.setdefault(_IGNORED, [])
-            ignored += [_Item("mark", "|")] * bool(ignored) + _body(items[1:])
-        else:
-            colon = words.index(":") if ":" in words else 0
-            # `?`, `!` and a priority only shape a tree of the parse.
-            head = re.fullmatch(r"[?!]*([\w-]+)(\.-?\d+)?", "".join(words[:colon]))
-            if head is None or head[1] in rules:
-                raise _invalid(f"{' '.join(words)[:60]!r} does not define a new rule or terminal")
-            rules[head[1]] = _body(items[colon + 1 :])
-    return rules
-
-
-def _statements(definition: str) -> Iterator[list[_Item]]:
-    """The tokens of each line, with those of the following lines that begin with `|`."""
-    items: list[_Item] = []
-    position, is_new_line = 0, False
-    while position < len(definition):
-        if (token := _TOKEN.match(definition, position)) is None:
-            raise _invalid(f"{definition[position : position + 30]!r} is not supported")
-        position = token.end()
-        if token[0] == "\n":
-            is_new_line = True
-        elif token.lastgroup != "blank":
-            if is_new_line and items and token[0] != "|":
-                yield items
-                items = []
-            items.append(_Item(str(token.lastgroup), token[0]))
-            is_new_line = False
-    if items:
-        yield items
-
-
-def _imported(words: list[str]) -> _Definitions:
-    """The terminals of `common.A`, `common.A -> B` or `common (A, B)`."""
-    names = [word for word in words[1:] if word not in ".(),"]
-    renamed = {names[2]: names[0]} if names[1:2] == ["->"] and len(names) == 3 else {}
-    sources = renamed or {name: name for name in names}
-    if words[:1] != ["common"] or not _COMMON.keys() >= set(sources.values()):
-        raise _invalid(f"it cannot import {''.join(words)[:60]!r}")
-    return {name: [_Item("regex", _COMMON[source])] for name, source in sources.items()}
-
-
-def _body(items: list[_Item]) -> list[_Item]:
-    body, remaining = [], iter(items)
-    for kind, text in remaining:
-        if text == "->":
-            next(remaining, None)  # An alias names a node of the tree.
-        elif kind == "range":
-            first, last = (_regex_for(_unquoted(end)) for end in re.findall(_STRING, text))
-            body.append(_Item("regex", f"[{first}-{last}]"))
-        elif kind == "string" and text.endswith("i"):
-            body.append(_Item("regex", f"(?i:{_regex_for(_unquoted(text[:-1]))})"))
-        elif kind == "string":
-            body.append(_Item(kind, _unquoted(text)))
+def _operators(body: list[Item], counts: dict[str, int]) -> int:
+    groups = [[0]]  # For each open bracket, the count of each of its alternatives.
+    for kind, text in body:
+        if kind == "name":
+            groups[-1][-1] += counts[text]
         elif kind == "regex":
-            regex, _, flags = text[1:].rpartition("/")
-            body.append(_Item(kind, f"(?{flags}:{_without_anchors(regex)})" if flags else regex))
-        elif kind == "mark" and text not in "()[]|":
-            raise _invalid(f"{text!r} cannot stand inside a rule")
-        else:
-            body.append(_Item(kind, text))
-    return body
-
-
-def _unquoted(literal: str) -> str:
-    as_json = re.sub(r"\\(.)", lambda escape: r"\u00" if escape[1] == "x" else escape[0], literal)
-    try:
-        return str(json.loads(as_json, strict=False))
-    except ValueError:
-        raise _invalid(f"the string {literal[:40]} has an unknown escape") from None
-
-
-def _regex_for(text: str) -> str:
-    return "".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text)
-
-
-def _without_anchors(regex: str) -> str:
-    """A terminal matches all of its text anyway."""
-    regex = regex.removeprefix("^")
-    backslashes = len(regex) - 1 - len(regex[:-1].rstrip("\\"))
-    return regex.removesuffix("$") if backslashes % 2 == 0 else regex
-
-
-def _invalid(cause: str) -> InvalidRequest:
-    return InvalidRequest(f"Cannot follow a custom tool's grammar: {cause}.")
+            groups[-1][-1] += count_operators(text)
+        elif kind == "repeat":
+            groups[-1][-1] += 1
+        elif text == "|":
+            groups[-1].append(0)
+        elif text in ("(", "["):
+            groups.append([0])
+        elif text in (")", "]") and len(groups) > 1:
+            inner = max(groups.pop())
+            groups[-1][-1] += inner + 1
+    return max(groups[0]) + (len(groups[0]) > 1)

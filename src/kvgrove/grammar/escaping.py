@@ -29,8 +29,15 @@ class Escaper:
         self._lark, self._quote = lark, quote
         self._escapes = {"\n": "n", "\r": "r", "\t": "t", "\\": "\\", quote: quote}
         self._rewritten: dict[str, str] = {}
+        self._seen: set[str] = set()  # For each text and set, the characters that it escapes.
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether a backslash may begin escapes of different texts or sets, among those so far."""
+        return bool(self._rewritten) and len(self._seen - {""}) > 1
 
     def text(self, text: str) -> str:
+        self._seen.add("".join(c for c in self._escapes if c in text))
         escaped = json.dumps(text, ensure_ascii=False)[1:-1]
         return escaped if self._quote == '"' else escaped.replace('\\"', '"').replace("'", "\\'")
 
@@ -67,13 +74,11 @@ class Escaper:
             if matcher.is_error():
                 raise InvalidRequest(f"A custom tool's regex has the bad set {characters[:40]!r}.")
             ways = [rf"[[{characters}]&&[^{self._quote}\\\x00-\x1f]]"]
-            if letters := "".join(
-                rf"\x{ord(letter):02x}"
-                for character, letter in self._escapes.items()
-                if matcher.validate_tokens([ord(character)])
-            ):
+            escaped = "".join(c for c in self._escapes if matcher.validate_tokens([ord(c)]))
+            self._seen.add(escaped)
+            if letters := "".join(rf"\x{ord(self._escapes[c]):02x}" for c in escaped):
                 ways.append(rf"\\(?-i:[{letters}])")
-            self._rewritten[characters] = f"(?:{'|'.join(ways)})"
+            self._rewritten[characters] = f"(?:{'|'.join(ways)})" if letters else ways[0]
         return self._rewritten[characters]
 
 

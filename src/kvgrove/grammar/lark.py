@@ -25,6 +25,7 @@ class Lark:
         longest_first = sorted(controls, key=len, reverse=True)
         self._any_control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._characters = 0
+        self.forces_little = True  # See `forcing.py`.
 
     def spend(self, characters: int) -> None:
         """Count work towards the limit on the grammar's size, so that building it soon ends."""

@@ -16,6 +16,7 @@ MOST_PROPERTIES, MOST_OPTIONAL = 10_000, 5_000  # In a whole schema.
 MOST_KEYS = 2_000  # Of one object. llguidance's time is quadratic in them.
 MOST_REFERENCES = 1_000  # Different targets. llguidance follows them by recursion.
 MOST_TOOLS = 1_024
+MOST_NAME = 1_000  # The characters of a tool's name.
 MOST_REGEX_CHARACTERS = 100_000  # Also of a custom tool's Lark grammar.
 MOST_OPERATORS = 2_000  # In one regex. One mask takes memory that is quadratic in them.
 
@@ -39,9 +40,9 @@ def check_regex(regex: str, subject: str = "This regex") -> None:
     check_limit(subject, count_operators(regex), MOST_OPERATORS, "groups and repeats")
 
 
-def check_json(value: object, subject: str = "This schema") -> None:
+def check_json(*schemas: object, subject: str = "This schema") -> None:
     """Refuse JSON that is too large or too deep, without reading more of it than is allowed."""
-    pending, values, characters = [(value, 1)], 1, 0
+    pending, values, characters = [(schema, 1) for schema in schemas], 0, 0
     while pending:
         value, level = pending.pop()
         if isinstance(value, str):

@@ -9,8 +9,9 @@ from kvgrove.chat.replies.turn import Turn
 from kvgrove.errors import InvalidRequest
 from kvgrove.grammar.argument_grammar import ArgumentRules
 from kvgrove.grammar.custom_input import custom_arguments
+from kvgrove.grammar.forcing import NO_FORCING, schema_forces_little
 from kvgrove.grammar.lark import ANY, Lark, quoted
-from kvgrove.grammar.limits import MOST_TOOLS, check_json, check_limit
+from kvgrove.grammar.limits import MOST_NAME, MOST_TOOLS, check_json, check_limit
 from kvgrove.grammar.schema import Schema, guided, moved, read_schema
 
 _ID = "[a-zA-Z0-9]{9}"  # The only models that write ids are Mistral's.
@@ -20,7 +21,9 @@ _GAP = r"/\s{0,2}/"
 def reply_grammar(turn: Turn, content: str | None, controls: Mapping[str, int]) -> str:
     """The grammar in Lark syntax. `content` is the rule of the content, or None if it is free."""
     try:
-        return _ReplyRules(turn, controls).source(content)
+        lark = Lark(controls)
+        source = _ReplyRules(turn, lark).source(content)
+        return source if lark.forces_little else NO_FORCING + source
     except InvalidRequest:
         raise
     except (AttributeError, TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -28,8 +31,8 @@ def reply_grammar(turn: Turn, content: str | None, controls: Mapping[str, int]) 
 
 
 class _ReplyRules:
-    def __init__(self, turn: Turn, controls: Mapping[str, int]) -> None:
-        self._turn, self._lark = turn, Lark(controls)
+    def __init__(self, turn: Turn, lark: Lark) -> None:
+        self._turn, self._lark = turn, lark
         # A tag leads into one format: the first, which is nearest to the template's.
         by_tag = {form.tag: form for form in reversed(turn.forms)}
         self._forms = [form for form in turn.forms if by_tag[form.tag] is form]
@@ -109,8 +112,11 @@ class _ReplyRules:
             name: tool.parameters if tool.strict or turn.required else {"type": "object"}
             for name, tool in turn.tools.items()
         }
-        check_json(given, "The list of strict tools")
-        return {name: read_schema(schema) for name, schema in given.items()}
+        check_json(*given.values(), subject="The list of strict tools")
+        check_limit("A tool's name", max(map(len, given), default=0), MOST_NAME, "characters")
+        schemas = {name: read_schema(schema) for name, schema in given.items()}
+        self._lark.forces_little &= all(map(schema_forces_little, schemas.values()))
+        return schemas
 
     def _object(self, form: CallFormat) -> str:
         """A call that is one JSON object."""

@@ -100,6 +100,7 @@ def read_options(instance: Instance, keywords: Mapping[str, Any]) -> Options:
             f"There is no keyword {unknown[0]!r}. There are: {', '.join(Keywords.__annotations__)}."
         )
     given = {name: value for name, value in keywords.items() if value is not None}
+    defaults = instance.model.generation_defaults
     stop_tokens = _stop_tokens(given.get("stop_tokens", ()), instance.vocab_size)
     ignored = (
         instance.eos_ids - stop_tokens if flag("ignore_eos", given.get("ignore_eos", False)) else ()
@@ -109,12 +110,12 @@ def read_options(instance: Instance, keywords: Mapping[str, Any]) -> Options:
     grammar = {name: given[name] for name in ("regex", "json_schema") if name in given}
     top, thinking = given.get("top_logprobs"), given.get("max_thinking_tokens")
     return Options(
-        sampling=read_sampling(given, instance.vocab_size),
+        sampling=read_sampling(given, instance.vocab_size, defaults.bias_rules),
         max_tokens=whole_number("max_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS)),
         max_thinking_tokens=None
         if thinking is None
         else whole_number("max_thinking_tokens", thinking),
-        stop=_stop_strings(given.get("stop", ())),
+        stop=_stop_strings(given.get("stop", ())) + defaults.stop,
         stop_tokens=(instance.eos_ids | stop_tokens).difference(ignored),
         ignored_eos=frozenset(ignored),
         constraint=instance.grammars.compile(**grammar) if grammar else None,

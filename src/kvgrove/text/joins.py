@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kvgrove.cache.tree import shared_length
-from kvgrove.text.marked import concatenate, plain
+from kvgrove.text.marked import Marked, concatenate
 from kvgrove.text.tokenizer import LONG_TEXT, Tokenizer, check_text
 
 _WINDOW_CHARACTERS = 32
@@ -163,8 +163,8 @@ def _recover_text(tokenizer: Tokenizer, ids: tuple[int, ...]) -> str:
         start -= 1
     text = tokenizer.decode(tokens) if is_all and not start else tokenizer.show(tokens[start:])
     if "\ufffd" in text:  # A broken character would not give its tokens back.
-        return plain(text.rpartition("\ufffd")[2])
-    return concatenate(controls[tokens[start - 1]] if start else "", plain(text))
+        return Marked.whole(text.rpartition("\ufffd")[2])
+    return concatenate(controls[tokens[start - 1]] if start else "", Marked.whole(text))
 
 
 def _count_spelling(

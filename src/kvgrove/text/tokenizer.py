@@ -1,4 +1,4 @@
-"""Text to tokens and back: whole, or as a reply is written."""
+"""Turns text into tokens, and tokens into text: all at once, or as a reply is written."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import tokenizers
@@ -16,7 +17,7 @@ from blake3 import blake3
 from kvgrove.errors import ContextOverflow, InvalidRequest
 from kvgrove.text.controls import Controls
 from kvgrove.text.length import count_exceeds
-from kvgrove.text.marked import Marked, concatenate
+from kvgrove.text.marked import Marked, concatenate, resolve_marks, without_marks
 from kvgrove.text.thinking import ThinkingTracker
 
 LONG_TEXT = 20_000  # Characters: some 10 ms of work.
@@ -72,6 +73,7 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokenize `text`. Control tokens are parsed, except in parts marked `plain`."""
         check_text(text)
+        text = resolve_marks(text)
         try:
             encoding = _run(self._backend, text)
             ids: list[int] = encoding.ids
@@ -90,7 +92,7 @@ class Tokenizer:
             return False
         check_text(text)
         try:
-            return count_exceeds(self._backend, text, limit)
+            return count_exceeds(self._backend, without_marks(text), limit)
         except Exception as error:
             raise _unreadable(error) from error
 
@@ -115,6 +117,11 @@ class Tokenizer:
 
     def token_starts(self, text: str) -> list[int]:
         """For each token of `encode(text)`, the character of `text` where it begins."""
+        if len(without_marks(text)) < len(
+            text
+        ):  # It was not tokenized as it stands, so this is a guess.
+            lengths = (len(self.show([token])) for token in self.encode(text)[:-1])
+            return [min(start, len(text)) for start in accumulate(lengths, initial=0)]
         starts = [start for start, _ in _run(self._backend, text).offsets]
         return [0] * len(self.opening) + starts + [len(text)] * len(self.closing)
 
