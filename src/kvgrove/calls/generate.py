@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from kvgrove.cache.tree import shared_length
 from kvgrove.calls.context import Prompt, Prompts, run_each
 from kvgrove.calls.job import Job
 from kvgrove.calls.reply import Reply
@@ -17,6 +16,7 @@ from kvgrove.runtime.instance import Instance
 from kvgrove.text.thinking import ThinkingTags
 
 _GRAMMARS = ("regex", "json_schema")
+_LONG_OPENING = 256  # Tokens of a chat's system text and tools that are worth a hybrid's snapshot.
 
 
 def prepare(
@@ -63,9 +63,11 @@ def prepare(
             lazy_prompt = prompts.lazy_context(index, prompt)
             is_chat = prompt.transcript.typed and not prompt.transcript.framed
             own, warnings = options_for(prompt), _warnings(instance, prompt, keywords)
+            opening = prompt.chat.opening_tokens(prompt.tokens) if prompt.chat else 0
             for n in range(samples):
                 work = Generation(instance, prompt.tokens, prompt.scope, own, seed, n)
                 work.wants_snapshot = len(prompts) == 1 or is_chat
+                work.forks_at = opening if opening >= _LONG_OPENING else 0
                 work.warnings = warnings
                 yield Job(instance, prompt, work, lazy_prompt, schema)
 
@@ -129,8 +131,7 @@ def _for_chat(
 
 def _system_tokens(instance: Instance, chat: Conversation, tokens: tuple[int, ...]) -> int:
     """How many tokens a sliding window keeps of a chat: its system message and its tools."""
-    preamble = instance.tokenizer.encode(chat.preamble, add_special_tokens=False)
-    length = shared_length(tuple(preamble), tokens)
+    length = chat.opening_tokens(tokens)
     if length >= instance.context_size:
         raise ContextOverflow(
             f"The system message and the tools have {length} tokens, but context_size is "
