@@ -174,14 +174,18 @@ def test_a_template_without_tools_gets_them_in_its_system_message(chat_engine, m
 @pytest.mark.parametrize(
     ("template", "keywords", "cause"),
     [
-        (ANY_ORDER.replace("content", "content[:20]"), {}, r"the content of messages\[0\]"),
+        (ANY_ORDER.replace("in messages", "in messages[-1:]"), {}, r"the content of messages\[0\]"),
         ("{{ (tools or [])[:1] }}" + ANY_ORDER, {"tools": [tool(), tool("b")]}, "the tool b"),
         (ANY_ORDER, {"documents": [{"text": "A"}]}, "has no documents"),
     ],
 )
 def test_what_never_reaches_the_prompt_is_refused_by_name(template, keywords, cause):
     with pytest.raises(kvgrove.InvalidRequest, match=cause):
-        render(template, chat_of("u:" + "Long" * 9), **keywords)
+        render(template, chat_of("u:A a:B u:C"), **keywords)
+
+
+def test_a_template_that_shortens_every_message_is_taken_at_its_word():
+    assert render("{{ messages[-1].content[:2] }}", chat_of("u:First a:Yes u:Last")) == "La"
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import random
 import pytest
 
 import kvgrove
-from kvgrove import frontend
 from tests.support.chats import TEMPLATES, tool, write_chat_model
 
 SYSTEM = {"role": "system", "content": "Keep to the rules."}
@@ -17,8 +16,8 @@ def load(new_engine, tmp_path):
     return lambda context_size: new_engine(model, context_size=context_size)
 
 
-def chat(engine, messages, reserve=None, **keywords):
-    return frontend.chat(engine, messages, keywords, overflow="drop", reserve=reserve)
+def chat(engine, messages, **keywords):
+    return engine.chat(messages, overflow="drop", **keywords)
 
 
 def turn(number):
@@ -83,6 +82,12 @@ def test_a_turn_that_is_too_long_alone_keeps_its_question_and_its_last_calls(loa
 
     assert [word in text for word in ("Q000", "Q001", "C000", "C029")] == [False, True] * 2
     assert all((f"C{number:03d}" in text) == (f"R{number:03d}" in text) for number in range(30))
+
+
+def test_overflow_and_reserve_never_reach_the_template(chat_engine):
+    engine = chat_engine("{{ overflow }}{{ reserve }}" + TEMPLATES["tagged"])
+
+    assert chat(engine, turn(0), reserve=8) == engine.chat(turn(0))
 
 
 def test_a_last_message_that_leaves_too_little_room_is_refused(load):

@@ -160,7 +160,13 @@ def test_a_model_without_a_template_says_so(gpt2_tokenizer):
 
 
 @pytest.mark.parametrize(
-    "template", ["{% for %}", "{{ messages.__class__.__name__ }}", "{{ messages.pop() }}"]
+    "template",
+    [
+        "{% for %}",
+        "{{ messages.__class__.__name__ }}",
+        "{{ messages.pop() }}",
+        "{{ namespace().__class__.__name__ }}",
+    ],
 )
 def test_a_damaged_or_unsafe_template_is_the_models_fault(template):
     with pytest.raises(ModelError, match="chat template"):

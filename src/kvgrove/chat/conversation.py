@@ -1,7 +1,7 @@
 """A chat that has been rendered, and what follows from it for its reply and for the cache."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from datetime import date
 from functools import cached_property
 from itertools import accumulate, takewhile
@@ -42,7 +42,7 @@ class Conversation:
     ) -> None:
         self._tokenizer, self._keywords, self._choice = tokenizer, dict(keywords), choice
         self._opens, self._continues = opens, continues
-        with time_limit():
+        with time_limit(len(messages) if isinstance(messages, Sized) else 0):
             self._renderer = renderer = Renderer(tokenizer, messages, keywords, choice, today)
             self._template, self.tools = renderer.template, renderer.tools
             self._kept = range(len(messages)) if drop_to is None else self._drop(drop_to)
@@ -220,4 +220,4 @@ def _text_of(message: Message, with_thinking: bool) -> str:
     calls = [call["function"] for call in calls_of(message)]
     thought = str(message.get("reasoning_content", "")) * with_thinking
     written = json.dumps(calls, ensure_ascii=False, skipkeys=True, default=str) if calls else ""
-    return thought + message["content"] + written
+    return f"{thought}{message['content']}{written}"

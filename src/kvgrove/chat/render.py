@@ -85,8 +85,8 @@ class Renderer:
 
         Thinking has none: many templates drop earlier thinking, and their models expect that.
         """
-        if "messages" not in self.template.source:
-            return  # It is meant to write its keywords alone.
+        if self.template.abridges:
+            return
         markers: Markers[str] = Markers()
         messages = [_marked(self._hidden[at], f"messages[{at}]", markers) for at in kept]
         tools = self._listed

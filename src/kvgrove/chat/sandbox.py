@@ -11,6 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from kvgrove.chat.replies.calls import LaidOut
 from kvgrove.chat.time_limit import check_time, time_limit
@@ -54,6 +55,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     intercepted_binops = frozenset({"*", "**"})
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Loops read their namespaces all the time, and the full check is half of their cost.
+        if type(obj) is Namespace:
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
     def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
         check_time()
         return super().call(context, function, *args, **keywords)
@@ -90,7 +97,8 @@ def _compile(source: str) -> Template:
     tree = environment.parse(source)
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "timed", [], [], None, None, lineno=loop.lineno)
-    return environment.from_string(tree.set_environment(environment), {"raise_exception": _refuse})
+    tree.set_environment(environment)
+    return environment.from_string(tree, {"raise_exception": _refuse})
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:

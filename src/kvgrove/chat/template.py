@@ -103,6 +103,13 @@ class ChatTemplate:
         return self._reply(content=_ANSWER).startswith(f" {_ANSWER}")
 
     @cached_property
+    def abridges(self) -> bool:
+        """Whether it shortens even a lone message of a user. Its author then means to omit text."""
+        text = _QUESTION["content"] * 100
+        written = self._render([_QUESTION | {"content": text}])
+        return bool(written) and text.lower() not in written.lower()
+
+    @cached_property
     def lists_tools(self) -> bool:
         """Whether it has a place for tools. One that fails on ours may take another shape."""
         written = self._render([_QUESTION])
@@ -235,7 +242,9 @@ def template_of(tokenizer: Tokenizer, *, has_tools: bool) -> ChatTemplate:
     source = (has_tools and templates.get("tool_use")) or templates.get("default")
     if not source:
         raise InvalidRequest(
-            "This model has no chat template. Give the prompt as text, or use a chat model."
+            "This model has no chat template. If it is a chat model, as many of Ollama's files "
+            "are, give the Jinja template of its original release as chat_template= "
+            "(--chat-template). Otherwise give the prompt as text."
         )
     return _template(source, tuple(tokenizer.names.items()), tokenizer.controls.added)
 

@@ -10,7 +10,10 @@ from contextvars import ContextVar
 
 from kvgrove.errors import InvalidRequest
 
-SECONDS = 5.0
+SECONDS = 2.0
+# Some templates take quadratic time: Gemma 4's needs about 1 s for 1,000 messages.
+_SECONDS_A_MESSAGE = 0.002
+_MOST_SECONDS = 6.0
 
 
 class TemplateTimeout(InvalidRequest):
@@ -18,8 +21,8 @@ class TemplateTimeout(InvalidRequest):
 
 
 class _Deadline:
-    def __init__(self) -> None:
-        self._end = time.thread_time() + SECONDS
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._end = seconds, time.thread_time() + seconds
         self._next_check = 0.0
 
     def check(self) -> None:
@@ -27,7 +30,7 @@ class _Deadline:
         if (now := time.monotonic()) > self._next_check:
             if (left := self._end - time.thread_time()) < 0:
                 raise TemplateTimeout(
-                    f"The model's chat template did not finish these messages in {SECONDS:g} s. "
+                    f"The model's chat template did not finish this chat in {self._seconds:.0f} s. "
                     "Send fewer messages and tools, or correct the template if it loops."
                 )
             self._next_check = now + left
@@ -37,9 +40,13 @@ _deadline: ContextVar[_Deadline | None] = ContextVar("deadline", default=None)
 
 
 @contextlib.contextmanager
-def time_limit() -> Iterator[None]:
-    """A block in which `check_time` raises after `SECONDS`. An inner block gets no new time."""
-    token = _deadline.set(_deadline.get() or _Deadline())
+def time_limit(messages: int = 0) -> Iterator[None]:
+    """A block in which `check_time` raises once a chat of so many `messages` has had its time.
+
+    An inner block gets no new time.
+    """
+    seconds = min(SECONDS + messages * _SECONDS_A_MESSAGE, _MOST_SECONDS)
+    token = _deadline.set(_deadline.get() or _Deadline(seconds))
     try:
         yield
     finally:

@@ -88,7 +88,7 @@ class _Simplifier:
         if "$ref" in schema:
             schema = self._merged(self._target(schema.pop("$ref"), references), schema)
         for key in ("anyOf", "oneOf", "allOf"):
-            members = schema.get(key) if isinstance(schema.get(key), list) else []
+            members = schema[key] if isinstance(schema.get(key), list) else []
             others = [member for member in members if member != {"type": "null"}]
             if len(others) == 1 and isinstance(others[0], dict):
                 del schema[key]

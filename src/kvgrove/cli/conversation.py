@@ -41,7 +41,7 @@ class Prompter:
         if not has_chat_template(self._engine):
             return self._transcript(messages, open_reply)
         given = self._engine, messages, self._template
-        keywords = {"add_generation_prompt": open_reply, "overflow": "drop"}
+        keywords: dict[str, Any] = {"add_generation_prompt": open_reply, "overflow": "drop"}
         try:
             context = frontend.chat(*given, reserve=self._reserve, **keywords)
         except ContextOverflow:  # A long message still gets a reply, in the room that is left.

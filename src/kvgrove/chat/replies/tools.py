@@ -56,7 +56,8 @@ class Tool(NamedTuple):
 
     def _alternatives(self) -> Iterator[Mapping[str, Any]]:
         """The schema of the arguments, and each one that it refers to or combines."""
-        waiting, seen = [self.parameters], set()
+        waiting: list[Any] = [self.parameters]
+        seen = set()
         while waiting:
             schema = waiting.pop()
             if isinstance(schema, Mapping) and id(schema) not in seen:
