@@ -75,7 +75,7 @@ def test_replicas_say_that_they_need_linux(run, monkeypatch):
 
 @pytest.fixture
 def long_reply(tiny_model):
-    return [*LONG_REPLY, "-m", tiny_model(positions=10_000), "--threads", 1]
+    return [*LONG_REPLY, "-m", tiny_model(positions=10_000), "--threads", 1, "--no-cache-dir"]
 
 
 def test_ctrl_c_ends_a_streaming_reply_cleanly(long_reply):

@@ -107,3 +107,11 @@ def test_call_tools_runs_a_call_and_reuses_the_first_turn(run, monkeypatch, tmp_
     first, result, second, answer = output.splitlines()
     assert (result.endswith('"clear"}'), answer) == (True, "Clear.")
     assert int(second.split()[0]) > int(first.split()[2])
+
+
+def test_reuse_computes_each_token_of_a_hand_written_loop_once(run):
+    output = run("reuse.py")
+
+    passed, computed = map(int, re.search(r"(\d+) tokens passed, (\d+) computed", output).groups())
+    assert passed == sum(range(computed - 29, computed + 1))
+    assert "└─" in output
