@@ -128,7 +128,7 @@ def test_plain_text_is_never_a_control_token(engine):
         engine.context(text)[:-1] + ">",
     ):
         assert 2 not in context.tokens
-        assert text in context.text
+        assert "<|im_end|>" in context.text
     assert 2 not in engine.tokenize(text)
     assert 2 not in engine.generate(text, max_tokens=0).context.tokens
 

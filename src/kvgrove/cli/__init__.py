@@ -60,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(arguments: Sequence[str] | None) -> int:
     try:
         # Left to take them itself, Typer would expand * and %NAME% in a prompt on Windows.
-        _build_app()(sys.argv[1:] if arguments is None else arguments, prog_name="kvgrove")
+        build_app()(sys.argv[1:] if arguments is None else arguments, prog_name="kvgrove")
     except SystemExit as end:
         if isinstance(end.__context__, BrokenPipeError):  # Typer reports that as a failure.
             raise end.__context__ from None
@@ -68,7 +68,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     return 0
 
 
-def _build_app() -> typer.Typer:
+def build_app() -> typer.Typer:
     app = typer.Typer(
         help="Run a language model that never computes the same prefix twice.",
         no_args_is_help=True,
