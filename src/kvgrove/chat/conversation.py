@@ -49,6 +49,7 @@ class Conversation:
             self.text = renderer.render(self._kept, opens=opens, continues=continues)
             renderer.prove(self._kept, opens=opens)
         self.dropped_messages = len(messages) - len(self._kept)
+        self._preamble: str | None = None
 
     @cached_property
     def turn(self) -> Turn:
@@ -64,10 +65,8 @@ class Conversation:
             thinking = thinking_tags(declared, thinking)
         if choice is not None and self.tools and not forms:
             forms, declared = self._without_format(choice), None if choice.required else declared
-        elif (
-            self.tools and declared is None and not (template.lists_tools or template.writes_calls)
-        ):
-            forms = (BARE,)  # The system message has asked for that.
+        elif self.tools and self._renderer.asks_for_bare_calls:
+            forms = (BARE,)
         # A library call's `text` holds all that is written, so it thinks under a schema only if
         # the caller asks for that.
         is_asked = any(self._keywords.get(key) for key in ("enable_thinking", "reasoning_effort"))
@@ -86,14 +85,17 @@ class Conversation:
             response_template=declared,
         )
 
-    @cached_property
+    @property  # Before Python 3.12, a cached_property would hold one lock for all chats.
     def preamble(self) -> str:
         """The start of `text`, up to what the first message after the system's says."""
-        try:
-            pairs = zip(self._renderer.empty_chat(1), self.text, strict=False)
-        except InvalidRequest:  # The template takes only messages of a shape of its own.
-            return ""
-        return self.text[: sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))]
+        if self._preamble is None:
+            try:
+                pairs = zip(self._renderer.empty_chat(1), self.text, strict=False)
+                size = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+            except InvalidRequest:  # The template takes only messages of a shape of its own.
+                size = 0
+            self._preamble = self.text[:size]
+        return self._preamble
 
     def opening_tokens(self, tokens: Sequence[int]) -> int:
         """How many of the prompt's `tokens` spell its `preamble`."""
@@ -108,10 +110,9 @@ class Conversation:
     def thinking_tokens(self, tokens: Sequence[int]) -> int:
         """How many tokens of a reply that thinks come before the end of its thinking."""
         pieces = list(map(self._tokenizer.token_bytes, tokens))
-        thought, closing, _ = b"".join(pieces).partition(
-            self.turn.thinking.closing.strip().encode()
-        )
-        return sum(end <= len(thought + closing) for end in accumulate(map(len, pieces)))
+        closing = self.turn.thinking.closing.strip().encode()
+        size = sum(map(len, b"".join(pieces).partition(closing)[:2]))
+        return sum(end <= size for end in accumulate(map(len, pieces)))
 
     def why_rewritten(
         self, tokens: Sequence[int], matched: int, runs: Sequence[Sequence[int]]
@@ -166,14 +167,12 @@ class Conversation:
 
         def count(text: str) -> int:
             check_time()
-            return (
-                limit + 1 if tokenizer.exceeds(text, limit) else len(tokenizer.encode(text, False))
-            )
+            is_long = tokenizer.exceeds(text, limit)
+            return limit + 1 if is_long else len(tokenizer.encode(text, add_special_tokens=False))
 
         def fits(kept: list[int]) -> bool:
-            return (
-                count(renderer.render(kept, opens=self._opens, continues=self._continues)) <= limit
-            )
+            text = renderer.render(kept, opens=self._opens, continues=self._continues)
+            return count(text) <= limit
 
         fixed, with_turn = (count(renderer.empty_chat(turns)) for turns in (1, 2))
         frame = max((with_turn - fixed) // 2, 1)

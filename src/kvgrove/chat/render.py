@@ -69,6 +69,12 @@ class Renderer:
             "documents": documents,
         }
 
+    @property
+    def asks_for_bare_calls(self) -> bool:
+        """Whether the model has no format of its own for calls, and is told to write bare JSON."""
+        template = self.template
+        return not (template.lists_tools or template.writes_calls or self._declares_calls)
+
     def render(self, kept: Sequence[int], *, opens: bool, continues: bool = False) -> Marked:
         """The text of the messages with these indices. It `opens` a reply, or `continues` one."""
         if opens and continues:
@@ -113,8 +119,7 @@ class Renderer:
             messages = with_replies_joined(with_results_in_order(messages), template)
             messages = as_the_model_wrote(messages, template)
             if isinstance(tools, list) and not template.lists_tools:
-                bare = not template.writes_calls and not self._declares_calls
-                messages = with_tools_listed(messages, tools, bare=bare)
+                messages = with_tools_listed(messages, tools, bare=self.asks_for_bare_calls)
             messages = with_roles_that_fit(messages, template) or messages
             remarks = Remarks(messages, template)
             messages[-1]["content"] += ending
