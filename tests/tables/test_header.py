@@ -133,6 +133,8 @@ def test_where_two_lines_could_be_the_header_the_user_says_which(read):
 def test_one_column_whose_cells_all_have_a_comma_is_read_by_its_name_or_line(read):
     content, rows = "text\nGood, really\nBad, very\n", [["Good, really"], ["Bad, very"]]
     assert read(content, "text")[0] == read(content, header_line=1)[0] == rows
+    with pytest.raises(InvalidRequest, match=r"header has one cell.*--header-line 1"):
+        read("text\n1,Good\n2,Bad\n", "text")
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,11 @@ def _find_dialect(sample: list[str], reading: Reading) -> _Dialect:
     table = sample[number - 1 :]
     splitting = [each for each in _SEPARATORS if len(_first_cells(table, each)) > 1]
     separator = _best_separator(table, splitting or [_NO_SEPARATOR])
+    if not splitting and reading.header_line is None and _all_have_cells(table[1:]):
+        raise InvalidRequest(
+            f"{reading.place(number)}: the header has one cell, but the rows seem to have more. "
+            f"Give every column a name. For a table of one column, give --header-line {number}."
+        )
     header = _first_cells(table, separator)
     later = [cell for cell in header[1:] if cell.strip()]
     is_markdown = separator == "|" and any(map(_RULE.fullmatch, table[1:2]))
@@ -73,6 +78,15 @@ def _best_separator(sample: Sequence[str], separators: Sequence[str]) -> str:
         return is_even, sum(width > 1 for width in below_title) / (len(below_title) + 1)
 
     return max(separators, key=rank)
+
+
+def _all_have_cells(lines: Sequence[str]) -> bool:
+    """Whether a separator splits each of several lines, and not as a comma in a sentence does."""
+    for separator in _SEPARATORS:
+        rows = _split_sample([line.replace(separator + " ", " ") for line in lines], separator)
+        if len(rows) > 1 and all(len(cells) > 1 for _, cells in rows):
+            return True
+    return False
 
 
 def _first_cells(lines: Sequence[str], separator: str) -> list[str]:
@@ -103,11 +117,11 @@ def _lines(
         is_rule = follows_header and dialect.separator == "|" and _RULE.fullmatch(lines[0])
         header = header or cells
         follows_header = cells == header
-        if not trusts_quotes and _looks_like_rows(lines, dialect, len(header)):
+        if not trusts_quotes and _may_join_cells(lines, cells, dialect, len(header)):
             raise InvalidRequest(
                 f"{reading.place(number)}: a quote opens here and closes in line "
-                f"{number + len(lines) - 1}, so these {len(lines)} lines could be one row or "
-                "several. Give --no-quotes if quotes are ordinary text, or else --quotes."
+                f"{number + len(lines) - 1}, around what could be several cells or rows. "
+                "Give --no-quotes if quotes are ordinary text, or else --quotes."
             )
         # A program that quoted one comma has quoted all. Many write TSV without any quoting.
         trusts_quotes |= dialect.separator != "\t" and dialect.separator in "".join(cells)
@@ -120,12 +134,12 @@ def _lines(
             skipped["empty"] += 1
 
 
-def _looks_like_rows(lines: list[str], dialect: _Dialect, width: int) -> bool:
-    """Whether the lines that quotes join into one row look like a row each."""
+def _may_join_cells(lines: list[str], cells: list[str], dialect: _Dialect, width: int) -> bool:
+    """Whether quotes enclose what would also fit the table if they were ordinary text."""
+    if dialect.separator == "\t":  # Text seldom holds a tab.
+        return any("\t" in cell for cell in cells) and (len(lines) > 1 or len(cells) < width)
     if len(lines) == 1 or width == 1:
         return False
-    if dialect.separator == "\t":  # Text seldom holds a tab.
-        return sum(line.count("\t") for line in lines) >= width
     # In a sentence, a space follows the comma.
     separator = re.compile(re.escape(dialect.separator) + ("" if dialect.spaced else "(?! )"))
     return all(len(separator.findall(line)) >= width - 1 for line in (lines[0], lines[-1]))

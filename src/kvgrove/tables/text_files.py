@@ -60,6 +60,8 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
     except json.JSONDecodeError as error:
         place = f"line {first_line + error.lineno - 1}, column {error.colno}"
         cause = error.msg.removesuffix(" at")
+        if text.startswith(("#", "//", "/*", "```"), error.pos):
+            cause = "JSON has no comments and no Markdown fences"
         raise InvalidRequest(f"{name}, {place}: not valid JSON ({cause}). Correct it.") from None
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{name}, the JSON from line {first_line}: {error}.") from None
