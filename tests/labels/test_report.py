@@ -4,14 +4,18 @@ import math
 import random
 import tracemalloc
 import warnings
+from dataclasses import replace
+from xml.etree import ElementTree
 
+import pandas as pd
+import polars as pl
 import pytest
 
 import kvgrove
 from kvgrove.calls.scores import normalise
 from kvgrove.labels.report import Report
 from kvgrove.labels.row import Schema
-from kvgrove.labels.templates.parse import Choice, FreeText
+from kvgrove.labels.templates.parse import Choice, FreeText, MultipleChoice
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvgrove.LowMassWarning")
 
@@ -31,7 +35,7 @@ def words(report):
 
 
 def test_accuracy_and_confusions_are_those_of_scikit_learn():
-    from sklearn.metrics import accuracy_score, confusion_matrix
+    from sklearn.metrics import accuracy_score, confusion_matrix, precision_recall_fscore_support
 
     draw = random.Random(0).choices
     answers, truths = draw(TEAMS, k=200), draw([*TEAMS, "legal"], [5, 2, 2, 1], k=200)
@@ -42,6 +46,9 @@ def test_accuracy_and_confusions_are_those_of_scikit_learn():
     assert f"counts as wrong: 'legal' ({truths.count('legal')})" in words(report)
     count = confusion_matrix(truths, answers, labels=TEAMS)[0, 2]
     assert f" {count} billing shipping " in words(report)
+    by_option = precision_recall_fscore_support(truths, answers, labels=TEAMS)
+    for precision, recall, _, known, team in zip(*by_option, TEAMS, strict=True):
+        assert f" {known} {precision:.0%} {recall:.0%} {team} " in words(report)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +81,13 @@ def test_rows_that_failed_or_have_no_gold_are_counted_apart():
 @pytest.mark.parametrize(("others", "said"), [(0, "All 40 rows"), (2, "38 of 40"), (12, None)])
 def test_one_value_for_nearly_all_rows_is_said_with_what_to_try(others, said):
     text = words(kvgrove.report([row("billing")] * (40 - others) + [row("shipping")] * others))
-    assert (said in text and "try calibrate=True" in text) if said else "same value" not in text
+    assert (said in text and "let engine.fit learn" in text) if said else "same value" not in text
+    assert "calibrate" not in text
+
+
+def test_a_common_value_that_known_answers_confirm_is_not_doubted():
+    rows = [row("billing", "billing")] * 92 + [row("billing", "shipping")] * 8
+    assert "same value" not in words(kvgrove.report(rows, GOLD))
 
 
 def test_the_least_sure_rows_are_shown_and_their_text_stays_text():
@@ -128,7 +141,7 @@ def test_rows_read_back_from_a_file_count_as_they_did():
 
 
 def test_free_text_does_not_make_it_grow_without_end(monkeypatch):
-    monkeypatch.setattr("kvgrove.labels.report._MOST_COUNTED", 50)
+    monkeypatch.setattr("kvgrove.labels.report_counts._MOST_COUNTED", 50)
     report = Report([FreeText("q", "q", 9)], GOLD)
     tracemalloc.start()
     for n in range(2000):
@@ -138,3 +151,79 @@ def test_free_text_does_not_make_it_grow_without_end(monkeypatch):
 
     assert held < 50_000
     assert report.accuracy == {"q": 0.5}
+
+
+def test_it_says_how_many_rows_could_be_accepted_unseen_and_from_which_probability():
+    def rows(prob, right, wrong, unknown=0):
+        truths = ["billing"] * right + ["shipping"] * wrong + [None] * unknown
+        return [row("billing", truth, prob=prob) for truth in truths]
+
+    mixed = rows(0.99, 19, 1, 20) + rows(0.9, 0, 0, 10) + rows(0.8, 8, 2) + rows(0.6, 10, 10, 20)
+    text = words(kvgrove.report(mixed, GOLD))
+    fitted = [replace(each, _schema=each._schema._replace(fitted=("q",))) for each in mixed]
+
+    assert "95% accuracy, 40 of 100 rows (40%) could be accepted unseen: probability 0.990" in text
+    assert "90% accuracy, 60 of 100 rows (60%) could be accepted unseen: probability 0.800" in text
+    assert "At 90% accuracy, no rows" in words(kvgrove.report(rows(0.99, 9, 0), GOLD))
+    assert "accepted" not in words(kvgrove.report(mixed))
+    assert "At 95% accuracy, 50 of 100 rows" in words(kvgrove.report(fitted))
+
+
+@pytest.mark.parametrize("gold", [None, GOLD])
+def test_a_notebook_gets_a_plot(gold):
+    rows = [row("billing", TEAMS[n % 2], prob=0.5 + n / 100) for n in range(40)]
+    page = ElementTree.fromstring(kvgrove.report(rows, gold)._repr_html_())
+
+    assert len(page.find(".//{*}polyline").get("points").split()) == 40
+
+
+def test_rows_are_named_by_the_frames_index_and_empty_ones_are_counted(engine):
+    texts = ["so", None, "well then", "", "no"]
+    frame = pd.DataFrame({"text": texts}, pd.Index([*"vwxyz"], name="id"))
+    rows = list(engine.ask(frame, {"q": "Good?", "r": "Bad?"}))
+    report, whole = kvgrove.report(rows), kvgrove.to_frame(rows).dropna()
+    by_lowest = whole[["q_prob", "r_prob"]].min(axis=1).sort_values().index
+
+    assert "5 rows; 2 had an empty subject and got no label" in words(report)
+    assert all(f"row {label} " in words(report) for label in "vxz")
+    assert report.least_sure(9).to_dict("index") == whole.to_dict("index")
+    assert report.least_sure(2).index.identical(by_lowest[:2])
+    assert list(report.least_sure(3, "r")["r_prob"]) == sorted(whole["r_prob"])
+
+
+def test_least_sure_has_positions_for_a_list_and_keeps_a_bounded_number(monkeypatch):
+    monkeypatch.setattr("kvgrove.labels.report._MOST_KEPT", 3)
+    report = kvgrove.report([row("billing", prob=prob) for prob in (0.9, 0.6, 0.5, 0.8, 0.7)])
+
+    assert list(report.least_sure(3).index) == [2, 1, 4]
+    assert report.least_sure(1, like=pl.DataFrame({"a": [1]}))["q"].to_list() == ["billing"]
+    with pytest.raises(kvgrove.InvalidRequest, match="keeps the 3 least sure"):
+        report.least_sure(4)
+
+
+def test_several_labels_are_judged_as_a_set_and_by_option():
+    report = Report([MultipleChoice("q", "q", TEAMS)], GOLD)
+    both = ["billing", "shipping"]
+    spelt = [
+        both[::-1],
+        "Shipping, billing",
+        "billing;shipping",
+        str(both),
+        '["billing","shipping"]',
+    ]
+    for truth in [*spelt, "billing", [], "legal, billing"]:
+        report.add_written({"q": both}, {"q": 0.5}, {"truth": truth})
+    report.add_written({"q": "[]"}, {"q": 0.5}, {"truth": "[]"})
+
+    assert report.accuracy == {"q": 6 / 9}
+    assert " 6 75% 100% billing 5 62% 100% shipping " in words(report)
+
+
+def test_numbers_objects_and_missing_values_are_judged():
+    report = Report([FreeText("q", "q", 9), FreeText("r", "r", 9)], GOLD)
+    pairs = [(3, "3.0"), ({"a": 1, "b": "X"}, '{"b": "x", "a": 1.0}'), (None, "3"), (2.5, 2)]
+    for value, truth in pairs:
+        report.add_written({"q": value, "r": ""}, {}, {"truth": truth})
+
+    assert report.accuracy == {"q": 0.5}
+    assert "failed" not in words(report)

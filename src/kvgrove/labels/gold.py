@@ -1,9 +1,15 @@
 """Matches a known answer, as people write it in a table, with the option that it means."""
 
+import contextlib
+import json
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence, Set
 from enum import Enum
 from typing import Any
+
+from kvgrove.checks import is_ordered, refuse
+from kvgrove.errors import InvalidRequest
 
 _TRUTH: dict[str | float, bool] = {
     "yes": True,
@@ -38,6 +44,31 @@ class Matcher:
         text = label(value)
         return self._exact.get(text) or self._loose.get(loose_value(text))
 
+    def find_answer(self, value: Any, multiple: bool) -> set[str] | None:
+        """The labels of all options that `value` names, or None if a part of it is no option.
+
+        With `multiple`, it may be a list, a list as JSON, or a text such as "a, b" or "a; b".
+        """
+        parts = [value]
+        if multiple and (is_ordered(value) or isinstance(value, Set)):
+            parts = list(value)
+        elif multiple and self.find(value) is None:
+            parts = _items(label(value).strip())
+        found = [self.find(part) for part in parts]
+        return None if None in found else set(filter(None, found))
+
+
+def check_gold(gold: Any, names: Collection[str] | None = None) -> None:
+    """Refuse a `gold` that does not map some of the `names` to columns."""
+    if not isinstance(gold, Mapping) or not all(isinstance(c, Hashable) for c in gold.values()):
+        raise refuse("gold", gold, 'a dict from question to column, such as {"team": "true_team"}')
+    for name in gold:
+        if names is not None and name not in names:
+            raise InvalidRequest(
+                f"gold names {name!r}, which is no slot or question. "
+                f"There are: {', '.join(map(repr, names)) or 'none'}."
+            )
+
 
 def label(value: Any) -> str:
     """A value as text. For a member of an Enum, that of its value."""
@@ -51,3 +82,11 @@ def loose_value(text: str) -> str | float:
         return float(squeezed) if squeezed[-1:].isdigit() and len(squeezed) < 16 else squeezed
     except ValueError:
         return squeezed
+
+
+def _items(text: str) -> list[Any]:
+    if text.startswith("[") and text.endswith("]"):
+        with contextlib.suppress(ValueError, RecursionError):
+            return list(json.loads(text))
+        text = text[1:-1].replace("'", "")  # pandas writes a list to a CSV file as Python does.
+    return [item for item in re.split("[,;|\n]", text) if item.strip()]
