@@ -1,0 +1,1 @@
+"""`Engine.fit` and `Classifier`: questions that have learnt from known answers."""
