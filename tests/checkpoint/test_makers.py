@@ -28,3 +28,5 @@ def test_a_checkpoint_by_its_makers_library(name, smollm_folder, new_engine, tmp
 
     print(f"{name}: KL {found.kl.mean():.1e}, same top {found.same_top.mean():.2%}")
     assert found.kl.mean() <= 1e-2
+    # The library has made a working model. Four bits cost this small one a KL of about 0.4.
+    assert agreement(new_engine(smollm_folder), reference).kl.mean() < 1

@@ -9,7 +9,7 @@ import torch
 
 import kvgrove
 from kvgrove.checkpoint import open_checkpoint
-from kvgrove.models import ops
+from kvgrove.models import build_model, ops
 from kvgrove.models.tensors import StoredPart, input_order
 from tests.models.test_adapters import adapt
 from tests.support.checks import assert_same_bits, work
@@ -96,6 +96,20 @@ def test_each_form_is_its_model_with_equal_bits_cold_warm_and_in_chunks(pack, ne
     assert_near(cold, new_engine(floats).logits(IDS, last=90))
 
 
+@pytest.mark.parametrize("name", [name for name, (_, kind) in FORMS.items() if kind != "q8_0"])
+def test_four_bits_take_at_most_a_quarter_more_than_their_file(pack, name):
+    packed, _ = pack(FORMS[name][0])
+
+    with open_checkpoint(packed) as checkpoint:
+        model = build_model(checkpoint.config, checkpoint, None)
+        matrices = {matrix for op in model.ops for matrix in ops.matrices_of(op)}
+        parts = [StoredPart(checkpoint, each, part) for each in matrices for part in each.parts]
+        size = sum(block.nbytes for part in parts for block in part.blocks(64))
+
+    assert {part.dtype for part in parts} == {FORMS[name][1], "q8_0"}  # The latter is the head.
+    assert size <= 1.25 * (packed / "model.safetensors").stat().st_size
+
+
 @pytest.mark.parametrize("name", MAIN)
 def test_an_adapter_and_a_scaled_rope(pack, new_engine, tmp_path, name):
     packed, floats = pack(FORMS[name][0])
@@ -142,8 +156,11 @@ def test_experts_and_hybrids(family_folder, new_engine, tmp_path, family, name):
         assert all(checkpoint.tensor(name).dtype.startswith("q") for name in names)
 
     cold = new_engine(packed).logits(IDS, last=90)
+    exact, int8 = (new_engine(floats, quantize=q).logits(IDS, last=90) for q in (None, "int8"))
 
-    assert_near(cold, new_engine(floats).logits(IDS, last=90))
+    # Routers magnify the rounding of inputs, so the measure is what `quantize` costs this model.
+    error, usual = (np.median(abs(each - exact).mean(axis=1)) for each in (cold, int8))
+    assert error < 1.3 * usual < 0.15 * exact.std()
     assert_same_bits(new_engine(packed, chunk_size=7).logits(IDS, last=90), cold)
 
 

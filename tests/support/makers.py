@@ -38,6 +38,9 @@ def awq(source, packed):
     from awq.utils.packing_utils import dequantize_gemm
 
     model = AutoAWQForCausalLM.from_pretrained(source, torch_dtype=torch.float32, device_map="cpu")
+    # Its search restores weights from `state_dict()`, which on a CPU is no copy of them.
+    for module in model.model.model.layers.modules():
+        module.register_state_dict_post_hook(copy_tensors)
     config = {"w_bit": 4, "q_group_size": 64, "zero_point": True, "version": "GEMM"}
     rows, tokenizer = calibration(source)[:2], AutoTokenizer.from_pretrained(source)
     model.quantize(tokenizer, config, calib_data=rows, max_calib_seq_len=256, apply_clip=False)
@@ -47,6 +50,11 @@ def awq(source, packed):
         for name, module in model.model.named_modules()
         if hasattr(module, "qweight")
     }
+
+
+def copy_tensors(module, tensors, prefix, _):
+    if not prefix:
+        tensors.update({name: tensor.clone() for name, tensor in tensors.items()})
 
 
 def compressed(source, packed, preset, **changes):

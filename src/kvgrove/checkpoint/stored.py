@@ -62,6 +62,11 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
     def names(self) -> list[str]:
         return sorted({*self._file_of, *self._layouts})
 
+    @property
+    def is_packed_in_four_bits(self) -> bool:
+        groupings = self._scheme.groupings if self._scheme and self._layouts else ()
+        return any(grouping.bits == 4 for grouping in groupings)
+
     def tensor(self, name: str) -> Tensor:
         if name not in self._tensors:
             if self._scheme and name in self._layouts:

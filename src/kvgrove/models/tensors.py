@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from kvgrove.checkpoint import Checkpoint, Tensor
 from kvgrove.checkpoint.packed.tensor import PackedTensor
 from kvgrove.checkpoint.quantized import BLOCKS
+from kvgrove.checkpoint.rounding import round_rows
+from kvgrove.checkpoint.tensor import as_float32
 from kvgrove.errors import ModelError
 from kvgrove.models import ops
 from kvgrove.models.maths import exp
 
 _MXFP4_BLOCK = 32
-# Rows of these may be looked up as embeddings, so their columns must stay in place.
 _TABLES = ("embed_tokens.weight", "lm_head.weight", "wte.weight")
 
 
@@ -22,10 +23,13 @@ class StoredPart:
     """One part of a matrix, as rows of `in_features` values. Opening it checks its shape.
 
     `dtype` is that of `Tensor`, and `outputs` has the output of the part that each row gives.
-    The columns come in the matrix's `input_order`.
+    The columns come in the matrix's `input_order`. For a backend that cannot permute the inputs,
+    `reorder=False` leaves them in place, and act-order weights are then rounded to Q8_0.
     """
 
-    def __init__(self, checkpoint: Checkpoint, matrix: ops.Matrix, part: ops.Part) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, matrix: ops.Matrix, part: ops.Part, reorder: bool = True
+    ) -> None:
         self.outputs = output_order(part)
         # Quantisers turn GPT-2's transposed layers into ordinary ones.
         self._transposed = matrix.transposed and (
@@ -46,11 +50,20 @@ class StoredPart:
         else:
             self._tensors = [_shaped(checkpoint, part.name, (matrix.experts, *shape))]
         self._orders: list[NDArray[np.int32] | None] = [None] * (matrix.experts or 1)
-        if (orders := input_order(checkpoint, matrix)) is not None:
+        if reorder and (orders := input_order(checkpoint, matrix)) is not None:
             self._orders[:] = orders
         self._arrange_packed(part)
         self.name = self._tensors[0].name
         self.dtype: str = "mxfp4" if self._exponents else self._tensors[0].dtype
+        # As in a GGUF file of four bits: a head of floats would slow each token by a fifth.
+        self._rounds = (
+            checkpoint.is_packed_in_four_bits
+            and part.name.endswith(_TABLES)
+            and self.dtype not in BLOCKS
+            and matrix.in_features % BLOCKS["q8_0"].values == 0
+        )
+        if self._rounds:
+            self.dtype = "q8_0"
         if len({tensor.dtype for tensor in self._tensors}) > 1:
             raise ModelError(
                 f"The experts {part.name!r} are of several types, which is unsupported."
@@ -59,6 +72,8 @@ class StoredPart:
     def blocks(self, rows: int) -> Iterator[NDArray[Any]]:
         """The rows of a plain matrix, about `rows` at a time, in the form of `Tensor.blocks`."""
         [tensor], [order] = self._tensors, self._orders
+        if self._rounds:
+            return (round_rows(self.dtype, as_float32(block)) for block in tensor.blocks(rows))
         if self._transposed:
             whole = tensor.read().T
             blocks: Iterator[NDArray[Any]] = (
@@ -98,7 +113,7 @@ def input_order(checkpoint: Checkpoint, matrix: ops.Matrix) -> NDArray[np.int32]
 
     None means the inputs' own order. Only act-order checkpoints have another.
     """
-    if matrix.parts[0].name.endswith(_TABLES):
+    if matrix.parts[0].name.endswith(_TABLES):  # Their rows may be looked up as embeddings.
         return None
     orders = []
     for expert in range(matrix.experts or 1):
