@@ -99,11 +99,11 @@ def serve_hybrid(hybrid_folder, run_client, monkeypatch, tmp_path):
     """`with serve_hybrid(reply_to):` serves the hybrid, which answers `reply_to(prompt)`."""
 
     @contextlib.contextmanager
-    def serve(reply_to):
+    def serve(reply_to, **settings):
         with monkeypatch.context() as patch:
             chats.script(patch, reply_to)
             engine = kvgrove.load(hybrid_folder, threads=1, cache_dir=tmp_path / "cache")
-            with engine, serving(engine) as server:
+            with engine, serving(engine, **settings) as server:
                 yield server
 
     return serve

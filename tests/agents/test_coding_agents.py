@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 NOTES = {"one.txt": "The tide is at NOON.", "two.txt": "The port is BREST."}
 ANSWER = "Noon, in Brest."
+KNOWN_TO_CODEX = "gpt-5.5"  # Codex offers `apply_patch` only to models that it knows.
 
 
 def program(name):
@@ -25,13 +26,14 @@ def program(name):
 
 def claude_code(run, url, task):
     settings = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_AUTH_TOKEN": "none", "ANTHROPIC_MODEL": MODEL}
+    settings["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = "65536"
     return run(program("claude"), "-p", task, **settings)
 
 
 def codex(run, url, task, model=MODEL, *flags):
     (run.home / ".codex").mkdir(exist_ok=True)
     (run.home / ".codex" / "config.toml").write_text(
-        f'model = "{model}"\nmodel_provider = "kvgrove"\n'
+        f'model = "{model}"\nmodel_provider = "kvgrove"\nmodel_context_window = 65536\n'
         f'[model_providers.kvgrove]\nname = "kvgrove"\nbase_url = "{url}/v1"\n'
         "[analytics]\nenabled = false\n"
     )
@@ -42,7 +44,9 @@ def opencode(run, url, task):
     provider = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": f"{url}/v1"}}
     settings = {
         "model": f"kvgrove/{MODEL}",
-        "provider": {"kvgrove": provider | {"models": {MODEL: {}}}},
+        "provider": {
+            "kvgrove": provider | {"models": {MODEL: {"limit": {"context": 65536, "output": 8192}}}}
+        },
     }
     (run.project / "opencode.json").write_text(json.dumps(settings))
     return run(program("opencode"), "run", task)
@@ -84,3 +88,18 @@ def test_a_loop_finishes_and_reuses_its_turns(agent, serve_hybrid, run_client, t
         assert converse(server, "Which port is it? ") >= 0.95
     with serve_hybrid(reply_to) as restarted:
         assert converse(restarted, "Read my notes. ") >= 0.95
+
+
+def test_codex_applies_a_patch_under_its_grammar(serve_hybrid, run_client, turns):
+    patch = "*** Begin Patch\n*** Add File: tide.txt\n+Noon.\n*** End Patch"
+
+    def reply_to(prompt):
+        return says(ANSWER) if "tide.txt" in prompt else calls("apply_patch", input=patch)
+
+    with serve_hybrid(reply_to, aliases=[KNOWN_TO_CODEX]) as server:
+        flags = ["--sandbox", "workspace-write"]
+        assert ANSWER in codex(run_client, server.url, "Note the tide.", KNOWN_TO_CODEX, *flags)
+
+    assert "lark grammar" in turns[0][0]
+    assert (run_client.project / "tide.txt").read_text() == "Noon.\n"
+    assert min(reused_shares(turns)) >= 0.95

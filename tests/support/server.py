@@ -74,8 +74,8 @@ class Served:
         return (self.service.queued, counted.running, counted.waiting) == (0, 0, 0)
 
 
-def settings_of(keys=(), allow_remote=False, template_keywords=(), **limits):
-    given = "127.0.0.1", tuple(keys), allow_remote, (MODEL,), Limits(**limits)
+def settings_of(keys=(), allow_remote=False, aliases=(MODEL,), template_keywords=(), **limits):
+    given = "127.0.0.1", tuple(keys), allow_remote, tuple(aliases), Limits(**limits)
     return Settings(*given, TOKEN, dict(template_keywords))
 
 

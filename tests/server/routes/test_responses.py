@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from functools import partial
 from typing import Literal
 
@@ -249,7 +250,7 @@ def test_a_call_in_a_namespace_comes_back_with_it(tool_server, model_says):
 
 def test_a_custom_tool_takes_raw_text(tool_server, model_says):
     responses = tool_server.openai().responses
-    grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "ADD " /[a-z]+/ "\\n"'}
+    grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "ADD " /[a-z]{4}/ "\\n"'}
     patch = {"type": "custom", "name": "patch", "format": grammar}
     opening = [{"type": "additional_tools", "role": "developer", "tools": [patch]}, *user("a")]
     call = {"name": "patch", "arguments": {"input": "ADD tree\n"}}
@@ -264,8 +265,11 @@ def test_a_custom_tool_takes_raw_text(tool_server, model_says):
     assert (item.type, item.name, item.input) == ("custom_tool_call", "patch", "ADD tree\n")
     assert [e.delta for e in events if e.type.endswith("call_input.delta")] == [item.input]
     assert second.usage.input_tokens_details.cached_tokens >= done.response.usage.total_tokens
-    assert "/[a-z]+/" in prompts[0]
+    assert "/[a-z]{4}/" in prompts[0]
     assert "Added." in prompts[1]
+    model_says(f"<tool_call>\n{json.dumps(call).replace('ADD', 'CUT')}\n</tool_call>")
+    [held] = responses.create(model=MODEL, input=opening, parallel_tool_calls=False).output
+    assert re.fullmatch(r"ADD [a-z]+\n", held.input)
 
 
 def test_hundreds_of_tools_are_offered_up_to_the_limit(either_server, chat_engine, model_says):
@@ -282,3 +286,23 @@ def test_hundreds_of_tools_are_offered_up_to_the_limit(either_server, chat_engin
     assert (call["namespace"], call["name"]) == ("s", "f299")
     error = refusal(tool_server.send("/v1/responses", input="a", tools=tools), 400)
     assert "1,024" in error["message"]
+
+
+def test_truncation_drops_the_oldest_turns_but_not_the_instructions(
+    either_server, new_engine, model_says
+):
+    server = either_server(lambda: new_engine(context_size=400))
+    pairs = ([*user(f"Q{n}" + "A" * 40), {"role": "assistant", "content": "B"}] for n in range(20))
+    request = {"instructions": "RULES", "input": [*itertools.chain(*pairs), *user("LAST")]}
+    prompts = model_says("Yes.")
+
+    assert (
+        refusal(server.send("/v1/responses", **request), 400)["code"] == "context_length_exceeded"
+    )
+    assert server.post("/v1/responses", **request, truncation="auto")["status"] == "completed"
+    assert [word in prompts[-1] for word in ("RULES", "Q0", "Q19", "LAST")] == [
+        True,
+        False,
+        True,
+        True,
+    ]
