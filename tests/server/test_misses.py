@@ -54,3 +54,10 @@ def test_a_template_that_rewrites_the_history_is_named(turns):
     [line] = turns(template)
     assert "at message 1 (user)" in line
     assert "template" in line
+
+
+def test_another_question_in_place_of_the_last_one_logs_nothing(new_server, caplog):
+    server, examples = new_server(), [*user("a"), {"role": "assistant", "content": "b"}]
+    for letter in "AB":
+        server.post("/v1/chat/completions", messages=[*examples, *user(letter * 400)], max_tokens=1)
+    assert caplog.messages == []

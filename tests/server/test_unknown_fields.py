@@ -34,7 +34,7 @@ def test_an_unknown_field_changes_nothing_and_is_logged_once_without_its_value(s
 
 
 def test_unknown_fields_inside_a_message_are_ignored(server):
-    hints = {"prompt_cache_breakpoint": {"mode": "explicit"}, "novel": 1}
+    hints = {"prompt_cache_breakpoint": {"mode": "explicit"}, "novel": 1, "images": []}
     for path, key, kind in [(CHAT, "messages", "text"), (RESPONSES, "input", "input_text")]:
         given = [user([{"type": kind, "text": "a", **hints}])[0] | hints]
         plain, padded = (server.post(path, **BODIES[path] | f) for f in ({}, {key: given}))

@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kvgrove import Context, frontend
+from kvgrove.calls.chat import dropped_messages
+from kvgrove.calls.explain import Match
 from kvgrove.server.wire import Json
 from kvgrove.text.tokenizer import Tokenizer
 
 _REMEMBERED_CHATS = 32  # For each tenant.
 _LEAST_MISS = 64  # Tokens. Fewer are not worth a line.
+_DROPPED = "The chat outgrew the context, so its oldest turns were dropped."
 
 
 class _Outline(NamedTuple):
@@ -19,8 +22,18 @@ class _Outline(NamedTuple):
     tools: int
     keywords: int
     messages: list[int]
-    spoken: set[int]  # Those of the messages that are not the system's.
+    spoken: list[int]  # Those of the messages that are not the system's.
     tokens: int
+
+    def overlap_with(self, earlier: "_Outline") -> int:
+        """How many messages it shares with `earlier`, or 0 if it is no later turn of that chat."""
+        shared = len(set(self.spoken) & set(earlier.spoken))
+        if not shared or 2 * shared < len(set(earlier.spoken)):
+            return 0
+        goes_further = (
+            len(self.spoken) > len(earlier.spoken) or earlier.spoken[-1] in self.spoken[:-1]
+        )
+        return shared if goes_further else 0
 
 
 class MissLog:
@@ -42,14 +55,12 @@ class MissLog:
     ) -> None:
         """Take a chat before it is computed, and log if it misses its last turn. This blocks."""
         hashes = [hash(repr(message)) for message in messages]
-        spoken = {one for one, m in zip(hashes, messages, strict=True) if m["role"] != "system"}
+        spoken = [one for one, m in zip(hashes, messages, strict=True) if m["role"] != "system"]
         chat = _Outline(hash(repr(tools)), hash(repr(keywords)), hashes, spoken, len(context))
         earlier = list(self._chats[scope])
         self._chats[scope].appendleft(chat)
-        before = max(earlier, key=lambda other: len(other.spoken & spoken), default=None)
-        if before is None or 2 * len(before.spoken & spoken) < max(1, len(before.spoken)):
-            return
-        if not any(message["role"] == "assistant" for message in messages):
+        before = max(earlier, key=chat.overlap_with, default=None)
+        if before is None or not chat.overlap_with(before):
             return
         _, match = frontend.explain_with(context, {})
         expected = min(before.tokens, chat.tokens)
@@ -59,7 +70,7 @@ class MissLog:
             logging.getLogger(__name__).warning(
                 f"A turn reuses only {match.cached:,} of the {before.tokens:,} tokens of the turn "
                 f"before. The match ends at message {index} ({messages[index]['role']}). "
-                + _cause(before, chat, match.reason, match.rewritten, match.replayed)
+                + (_DROPPED if dropped_messages(context) else _cause(before, chat, match))
             )
 
 
@@ -74,9 +85,7 @@ def _first_missing(messages: Sequence[Json], reused: str) -> int:
     return len(messages) - 1
 
 
-def _cause(
-    before: _Outline, chat: _Outline, reason: str, rewritten: str | None, replayed: int
-) -> str:
+def _cause(before: _Outline, chat: _Outline, match: Match) -> str:
     if chat.tools != before.tools:
         return "The client changed the tools."
     if chat.keywords != before.keywords:
@@ -84,8 +93,8 @@ def _cause(
     for index, (old, new) in enumerate(zip(before.messages, chat.messages, strict=False)):
         if old != new:
             return f"The client changed, added or removed message {index}."
-    if rewritten:
-        return rewritten
-    if reason == "evicted" or replayed:
+    if match.rewritten:
+        return match.rewritten
+    if match.reason == "evicted" or match.replayed:
         return "Its state was evicted. Start the server with more --memory, or with --cache-dir."
     return "The messages are the same, so the template wrote them otherwise or they were evicted."

@@ -18,17 +18,17 @@ _LONGEST_NAME = 64
 
 # Labels, hints for caching and billing, and copies that clients send back. Not worth a log line.
 _HARMLESS = """
-    annotations cache_control caller citations defer_loading encrypted_content generate_summary id
-    include_obfuscation index logprobs max_tool_calls metadata parsed parsed_arguments
-    parsed_output phase prediction prompt_cache_breakpoint prompt_cache_key prompt_cache_options
-    prompt_cache_retention safety_identifier service_tier signature status store stream_options
-    summary user verbosity
+    annotations cache_control caller citations defer_loading display eager_input_streaming
+    encrypted_content generate_summary id include_obfuscation index logprobs max_tool_calls
+    metadata output_schema parsed parsed_arguments parsed_output phase prediction
+    prompt_cache_breakpoint prompt_cache_key prompt_cache_options prompt_cache_retention
+    safety_identifier service_tier signature status store stream_options summary user verbosity
 """.split()  # noqa: SIM905
 # What other servers, or our other routes, take as settings of a whole request.
 _SETTINGS = """
     add_generation_prompt add_special_tokens allowed_token_ids audio bad_words best_of
-    chat_template container continue_final_message conversation documents ebnf echo
-    enable_thinking format frequency_penalty function_call functions grammar ignore_eos images
+    chat_template container continue_final_message conversation documents ebnf echo enable_thinking
+    format frequency_penalty function_call functions grammar ignore_eos images
     include_stop_str_in_output input instructions json_schema length_penalty logit_bias
     logits_processors logprobs lora lora_path max_completion_tokens max_new_tokens
     max_output_tokens max_thinking_tokens max_tokens mcp_servers messages min_p min_tokens n
@@ -36,8 +36,8 @@ _SETTINGS = """
     previous_response_id prompt prompt_logprobs reasoning reasoning_effort regex repeat_penalty
     repetition_penalty response_format samplers seed skip_special_tokens stop stop_sequences
     stop_token_ids stop_tokens structural_tag structured_outputs suffix system temp tfs_z think
-    thinking thinking_budget thinking_token_budget tool_choice tools top_a top_k
-    top_logprobs truncate_prompt_tokens typical_p use_beam_search web_search_options
+    thinking thinking_budget thinking_token_budget tool_choice tools top_a top_k top_logprobs
+    truncate_prompt_tokens typical_p use_beam_search web_search_options
 """.split()  # noqa: SIM905
 _SETTING_PREFIXES = ("guided_", "mirostat", "dry_", "xtc_", "dynatemp_")
 # What they take inside a message or a tool, for the model to read.
@@ -52,10 +52,11 @@ def check_unknown_fields(request: BaseModel, *, strict: bool) -> None:
     checked: set[tuple[type[BaseModel], str]] = set()
     for place, holder in _objects(request, ""):
         unknown = holder.model_extra or {}
-        for name in unknown:
+        for name, value in unknown.items():
             if strict:
                 raise _no_such_field(place + name)
-            if (type(holder), name) not in checked:
+            is_empty = value in ([], {}, "") or (value is False and name in _CONTENT)
+            if not is_empty and (type(holder), name) not in checked:
                 checked.add((type(holder), name))
                 _check_harmless(type(holder), place, name)
             if len(checked) > _MOST_NAMES:
