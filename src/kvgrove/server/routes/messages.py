@@ -148,7 +148,7 @@ async def create_message(request: MessagesRequest, call: CurrentCall) -> Respons
     """Answer a conversation in Anthropic's format."""
     request.check_model(call)
     jobs = await Jobs.start_chat(call, request, request.chat)
-    begun = {
+    begun: Json = {
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
         "role": "assistant",
