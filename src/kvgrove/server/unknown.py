@@ -55,7 +55,7 @@ def check_unknown_fields(request: BaseModel, *, strict: bool) -> None:
         for name, value in unknown.items():
             if strict:
                 raise _no_such_field(place + name)
-            is_empty = value in ([], {}, "") or (value is False and name in _CONTENT)
+            is_empty = place and name in _CONTENT and not value
             if not is_empty and (type(holder), name) not in checked:
                 checked.add((type(holder), name))
                 _check_harmless(type(holder), place, name)
