@@ -1,4 +1,4 @@
-"""From logits to tokens: what a reply asks of each row, and how the host answers it.
+"""Chooses tokens from logits: the settings of a draw, and the draw itself on the host.
 
 A choice depends on the settings, the tokens and the logits alone.
 """
@@ -8,6 +8,7 @@ import numbers
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from kvgrove.batch import DRAW_COLUMNS, DRAWN, Answer, Asks, Extra, Penalties, R
 from kvgrove.checks import real_number, refuse, token_ids, whole_number
 
 Floats = NDArray[np.float32]
+Biases = tuple[NDArray[np.int64], NDArray[np.float64]]  # Tokens, and what is added to each.
 # Logits, then `DRAW_COLUMNS`: the token at `uniform` of what the filters leave, or else -1.
 Draw = Callable[[Floats, float, int, float, float, float], int]
 
@@ -49,6 +51,25 @@ class Sampling:
     top_p: float = 1
     min_p: float = 0
 
+    @cached_property
+    def biases_vary(self) -> bool:
+        """Whether the biases of a draw depend on the tokens before it."""
+        return any(rule.after or rule.first < math.inf for rule in self.bias_rules)
+
+    @cached_property
+    def fixed_biases(self) -> Biases:
+        """The biases of every draw, unless they vary. A call's replies share these arrays."""
+        return self.biases(0, ())
+
+    def biases(self, index: int, recent: tuple[int, ...]) -> Biases:
+        """For a reply's token number `index`, which follows the `recent` tokens."""
+        biases: dict[int, float] = {}
+        for token, bias, after, first in self.bias_rules:
+            if index < first and (not after or recent[-len(after) :] == after):
+                biases[token] = biases.get(token, 0) + bias
+        biases.update(self.logit_bias)
+        return np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float64)
+
 
 def read_sampling(
     given: Mapping[str, Any], vocab_size: int, bias_rules: Sequence[BiasRule] = ()
@@ -71,9 +92,9 @@ def read_sampling(
 
 
 class Sampler:
-    """Says how to draw one reply's tokens.
+    """Gives the random number and the penalties for each token of one reply.
 
-    Draws are counted, not chained, so no batch can shift them and each is known before its step.
+    A random number is a hash of the token's place, so no batch can shift it, and it is known early.
     """
 
     def __init__(self, settings: Sampling, prompt: Sequence[int], seed: int, sample: int) -> None:
@@ -91,9 +112,8 @@ class Sampler:
             maxlen=max((len(rule.after) for rule in settings.bias_rules), default=0)
         )
         self._accepted = 0
-        rules_vary = any(rule.after or rule.first < math.inf for rule in settings.bias_rules)
         # Whether a draw depends on those before it.
-        self.has_history = self._counting or self._repeating or rules_vary
+        self.has_history = self._counting or self._repeating or settings.biases_vary
         self.has_penalties = self.has_history or bool(settings.logit_bias or settings.bias_rules)
 
     def see_window(self, tokens: Sequence[int]) -> None:
@@ -116,10 +136,11 @@ class Sampler:
         settings = self._settings
         seen = self._seen.union(drafted) if drafted and self._repeating else self._seen
         counts = self._counts + Counter(drafted) if drafted and self._counting else self._counts
-        biases = self._biases(drafted) if settings.bias_rules else settings.logit_bias
+        biases = settings.fixed_biases
+        if settings.biases_vary:
+            biases = settings.biases(self._accepted + len(drafted), (*self._recent, *drafted))
         return Penalties(
-            np.fromiter(biases, np.int64),
-            np.fromiter(biases.values(), np.float64),
+            *biases,
             np.fromiter(seen, np.int64),
             settings.repetition_penalty,
             np.fromiter(counts, np.int64),
@@ -127,14 +148,6 @@ class Sampler:
             settings.frequency_penalty,
             settings.presence_penalty,
         )
-
-    def _biases(self, drafted: Sequence[int]) -> dict[int, float]:
-        recent, index = (*self._recent, *drafted), self._accepted + len(drafted)
-        biases: dict[int, float] = {}
-        for token, bias, after, first in self._settings.bias_rules:
-            if index < first and (not after or recent[-len(after) :] == after):
-                biases[token] = biases.get(token, 0) + bias
-        return {**biases, **self._settings.logit_bias}
 
     def accept(self, token: int) -> None:
         self._accepted += 1

@@ -1,4 +1,4 @@
-"""The work of one reply: choose tokens, draft further ones, and know when to stop."""
+"""Writes one reply: chooses its tokens, drafts further ones, and decides when it ends."""
 
 import math
 import secrets
@@ -59,7 +59,7 @@ class Keywords(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Options:
-    """The keywords of `generate`, checked."""
+    """The keywords of `generate` after checking, with the engine's own settings."""
 
     sampling: Sampling
     max_tokens: int
@@ -144,7 +144,7 @@ def read_seeds(seed: Any, prompts: int) -> list[int]:
 class Generation(Work):
     """The work that writes one reply. Each row gives a token, which the next step computes.
 
-    `updates` only grows, so other threads may read it, and the tokens that it counts as safe.
+    `updates` only grows, so other threads may read it, and the tokens that it counts.
     """
 
     def __init__(
@@ -170,8 +170,8 @@ class Generation(Work):
         self.top_logprobs: list[dict[int, float]] = []
         self._thinking = ThinkingTracker(options.thinking) if options.thinking else None
         self.stream = TextStream(instance.tokenizer, prompt, options.stop, self._thinking)
-        self.updates: list[int] = []  # How many tokens are safe after each.
-        self.update_texts: list[str] = []  # The new text of each.
+        self.updates: list[int] = []  # For each update, how many tokens are final by then.
+        self.update_texts: list[str] = []  # For each update, its new text.
         self.on_update: set[Callable[[], None]] = set()
         self.finish_reason: FinishReason | None = None
         self.stopped_by: str | int | None = None
@@ -313,14 +313,14 @@ class Generation(Work):
         super().deliver()
 
     def _from_tree(self, most: int) -> list[int]:
-        """How an earlier sequence went on from these very tokens."""
+        """Up to `most` tokens with which an earlier sequence in the cache continued this one."""
         lease = self.lease
         if lease is None or lease.length < len(self.tokens):
             return []
         return continuation(lease.end, (lease.length - 1) % PAGE_SIZE + 1, most)
 
     def _set_stop_row(self) -> None:
-        """The last token of a reply is never fed back, and no step crosses a slide."""
+        """Set the last row to compute: the reply's end, or the place where the window slides."""
         options, last = self.options, len(self.tokens) - 1
         by_context = options.context_size - (options.keep is None)
         by_length = last + options.max_tokens - len(self.reply)
@@ -359,7 +359,7 @@ class Generation(Work):
         return self._thinking is not None and self._thinking.stage == "thinking"
 
     def _may_end(self) -> bool:
-        """Inside a constraint, a stop token is just a part of the text."""
+        """Whether a stop token ends the reply. Inside a constraint it is a part of the text."""
         return self._constraint is None or self._constraint.satisfied
 
     def _prepare_next(self) -> None:

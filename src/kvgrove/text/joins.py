@@ -1,4 +1,4 @@
-"""Adding text to tokens, with the result of tokenizing the whole but without doing so.
+"""Adds text to tokens. The result is that of tokenizing the whole, but only the end is read.
 
 The end of the text is tokenized twice, without and with the addition. Where the two results
 part, the new tokens replace the old. That needs no knowledge of the tokenizer's rules: whatever
@@ -81,7 +81,7 @@ class Transcript:
         return _typed(tokenizer, concatenate(source, text), self.framed)
 
     def _add_to_ids(self, tokenizer: Tokenizer, text: str) -> Transcript:
-        """Ids need not be the tokenizer's own choice, so change as few of them as will do."""
+        """Add text after ids. They need not be the tokenizer's own choice, so few are changed."""
         if self.text is None:
             window = _recover_text(tokenizer, self.tokens)
         else:
@@ -152,7 +152,7 @@ def _windows(tokenizer: Tokenizer, source: str) -> Iterator[str]:
 
 
 def _recover_text(tokenizer: Tokenizer, ids: tuple[int, ...]) -> str:
-    """The text of the last few tokens. What they only spell stays plain."""
+    """The text of the last few tokens. A control token spelled by other tokens is plain."""
     controls, opening = tokenizer.controls.texts, tokenizer.opening
     tokens = ids[-_WINDOW_TOKENS:]
     is_all = len(tokens) == len(ids)

@@ -1,4 +1,4 @@
-"""Shows that a text has too many tokens, while tokenizing only its start.
+"""Finds out that a text has too many tokens, by tokenizing only its start.
 
 Tokenizing takes a second and 200 MB for each megabyte. So the text is read in windows, each of
 which begins where a token of the whole text does, and the count stops once it passes the limit.
@@ -44,7 +44,7 @@ def _settled(encoding: Any) -> tuple[int, int]:
 
 
 def _without_swallowed_space(backend: Any, text: str) -> str:
-    """An added token may swallow white space of any length beside it, which no window sees."""
+    """`text` without the long runs of white space that an added token beside them swallows."""
     added = backend.get_added_tokens_decoder().values()
     left = tuple(token.content for token in added if token.lstrip)
     right = tuple(token.content for token in added if token.rstrip)
