@@ -100,7 +100,7 @@ def test_limits_and_stops_cut_forced_text(engine):
 
 
 def test_forced_text_ends_at_the_context_size(new_engine):
-    reply = new_engine(context_size=40).generate("A" * 30, regex="B{50}")
+    reply = new_engine(context_size=40).generate("A" * 30, regex="B{50}", max_tokens=99)
 
     assert (reply.text, reply.finish_reason) == ("B" * 10, "length")
 

@@ -4,7 +4,8 @@ import contextlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from functools import partial
+from itertools import count, islice
 
 import psutil
 import pytest
@@ -29,7 +30,7 @@ def each_kind_and_format():
             yield pytest.param(kind, form, marks=marks, id=f"{kind}-{column}")
 
 
-@pytest.mark.parametrize(("kind", "form"), each_kind_and_format())
+@pytest.mark.parametrize(("kind", "form"), list(each_kind_and_format()))
 def test_each_limit_can_be_reached_and_not_passed(grammars, kind, form):
     make, size = AT_LIMITS[kind]
 
@@ -70,6 +71,15 @@ def test_endless_forced_text_is_written_token_by_token(engine):
 
     assert len(reply.tokens) == 8
     assert ('["' + "ab " * 8).startswith(reply.text)
+
+
+def test_a_grammar_whose_masks_stay_slow_is_refused(grammars, monkeypatch):
+    matcher = grammars.compile(regex="[0-9]*")
+    monkeypatch.setattr(time, "thread_time", partial(next, count(0, 0.2)))
+
+    write_some(matcher, tokens=3)
+    with pytest.raises(InvalidRequest, match="too large or too intricate"):
+        write_some(matcher, tokens=3)
 
 
 def test_a_schema_that_holds_itself_is_refused(grammars):

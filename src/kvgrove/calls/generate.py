@@ -11,7 +11,13 @@ from kvgrove.calls.job import Job
 from kvgrove.calls.reply import Reply
 from kvgrove.chat.conversation import Conversation
 from kvgrove.errors import CacheFull, Closed, ContextOverflow, InvalidRequest
-from kvgrove.runtime.generation import Generation, Options, read_options, read_seeds
+from kvgrove.runtime.generation import (
+    DEFAULT_MAX_TOKENS,
+    Generation,
+    Options,
+    read_options,
+    read_seeds,
+)
 from kvgrove.runtime.instance import Instance
 from kvgrove.text.thinking import ThinkingTags
 
@@ -149,7 +155,10 @@ def _warnings(instance: Instance, prompt: Prompt, keywords: Mapping[str, Any]) -
             "Shorten the prompt, load with a larger context, or give max_thinking_tokens."
         )
     elif "max_tokens" not in keywords and "regex" in keywords:
-        warnings["cut"] = "The reply was cut short, and may not match its regex. Give max_tokens."
+        warnings["cut"] = (
+            f"The reply was cut short at {DEFAULT_MAX_TOKENS} tokens or at the context's end, and "
+            "may not match its regex. Give max_tokens, or bound the regex's repeats."
+        )
     tokenizer, transcript = instance.tokenizer, prompt.transcript
     is_text = transcript.typed and transcript.framed and "regex" not in keywords
     own_tokens = prompt.tokens[len(tokenizer.opening) :]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 import threading
+import time
 from collections.abc import Collection, Hashable
 from contextlib import nullcontext
 from itertools import takewhile
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
 
 _COMPILED_GRAMMARS = 32
 _LONGEST_ERROR = 400
+# An ambiguous grammar gets slower with each token. In seconds of CPU time: what a mask may take on
+# average, and how far a run of masks may exceed that.
+_MASK_SECONDS, _MOST_OVERRUN = 0.05, 0.6
 _DEAD_END = "no token of this model can continue a match. Loosen it."
 _TOO_COSTLY = "it is too large or too intricate. Simplify it."
 
@@ -77,6 +81,7 @@ class _Matcher:
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
         self._bits: bytes | None = None  # The mask of the next token, once it is computed.
+        self._overrun = 0.0
 
     def copy(self) -> _Matcher:
         matcher = self._matcher.deep_copy()
@@ -113,8 +118,14 @@ class _Matcher:
 
     def _compute_mask(self) -> bytes:
         if self._bits is None:
+            start = time.thread_time()
             self._bits = self._matcher.compute_bitmask()
             self._check()
+            # One slow mask is forgiven, since Python's collector may have run meanwhile.
+            seconds = min(time.thread_time() - start, _MOST_OVERRUN)
+            self._overrun = max(self._overrun + seconds - _MASK_SECONDS, 0)
+            if self._overrun > _MOST_OVERRUN:
+                raise _invalid(self._keyword, _TOO_COSTLY)
         return self._bits
 
     def _check(self) -> None:

@@ -73,7 +73,7 @@ def standing_alone(part: Schema, root: Schema) -> Schema:
         check_limit("This tool's schema", characters, limits.MOST_CHARACTERS, "characters")
         copies.append(json.loads(text))
         for inner in _walk(copies[-1]):
-            if (target := referred(root, reference := inner.get("$ref"))) is not None:
+            if (target := referred(root, reference := inner.get("$ref", ""))) is not None:
                 if reference not in names:
                     names[reference] = f"d{len(names)}"
                     originals.append(target)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from kvgrove.errors import Error
+
 T = TypeVar("T")
 
 STACK_BYTES = 64 << 20  # llguidance recurses as deep as a grammar nests.
@@ -49,5 +51,7 @@ class GrammarThread:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function())
-                except BaseException as error:  # A panic in Rust is no Exception.
+                except Exception as error:
                     future.set_exception(error)
+                except BaseException as panic:  # A panic in Rust is no Exception.
+                    future.set_exception(Error(f"llguidance failed on this grammar: {panic}"))

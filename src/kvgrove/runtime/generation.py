@@ -224,10 +224,11 @@ class Generation(Work):
         if not lookahead.is_ready(self._loop.wake):
             return
         self._lookahead = None
-        if (error := lookahead.future.exception()) is not None:
+        try:
+            forced, self._mask = lookahead.future.result()
+        except Exception as error:  # Raised from here, it would end every request.
             self._loop.cancel([self], error if isinstance(error, Error) else step_failure(error))
             return
-        forced, self._mask = lookahead.future.result()
         self._forced += forced
         self.paused = False
 
