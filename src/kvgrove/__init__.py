@@ -10,6 +10,7 @@ from kvgrove.calls.reply import Reply
 from kvgrove.calls.scores import LowMassWarning, Scores
 from kvgrove.engine import Engine, Stats
 from kvgrove.errors import CacheFull, ContextOverflow, Error, InvalidRequest, ModelError, StateError
+from kvgrove.labels.fit.classifier import Classifier
 from kvgrove.labels.frames import to_frame
 from kvgrove.labels.questions import Question
 from kvgrove.labels.report import report
@@ -20,10 +21,11 @@ from kvgrove.text.marked import plain
 from kvgrove.variants.result import Sweep
 from kvgrove.variants.sweep import layer_repeats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CacheFull",
+    "Classifier",
     "Context",
     "ContextOverflow",
     "Engine",

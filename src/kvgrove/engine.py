@@ -25,6 +25,7 @@ from kvgrove.calls.scores import Scores, score
 from kvgrove.checks import flag, token_ids, whole_number
 from kvgrove.errors import InvalidRequest
 from kvgrove.labels.ask import AskTask, ask
+from kvgrove.labels.fit.classifier import Classifier, ask_task, fit
 from kvgrove.labels.questions import Question
 from kvgrove.labels.row import Row
 from kvgrove.labels.templates.fill import fill
@@ -364,20 +365,20 @@ class Engine:
     def ask(  # type: ignore[overload-overlap]
         self,
         subject: str | Mapping[str, Any] | Context | None,
-        questions: Mapping[str, str | Question],
+        questions: Mapping[str, str | Question] | Classifier,
         **keywords: Unpack[_AskKeywords],
     ) -> Row: ...
     @overload
     def ask(
         self,
         subject: object,
-        questions: Mapping[str, str | Question],
+        questions: Mapping[str, str | Question] | Classifier,
         **keywords: Unpack[_AskKeywords],
     ) -> Iterator[Row]: ...
     def ask(
         self,
         subject: Any,
-        questions: Mapping[str, str | Question],
+        questions: Mapping[str, str | Question] | Classifier,
         *,
         instructions: str | None = None,
         columns: Iterable[Any] | None = None,
@@ -392,8 +393,9 @@ class Engine:
         An iterable or a frame of subjects gives rows lazily and in order. Of a record, the model
         sees `columns`, or else all. No answer depends on another question. `calibrate` is `fill`'s.
         With `overflow="truncate"`, a subject that is too long keeps its start.
+        A `Classifier` from `fit` can stand in for the questions.
         """
-        task = AskTask(questions, instructions, columns, overflow)
+        task = ask_task(questions, instructions, columns, overflow)
         return ask(
             self._instance,
             subject,
@@ -403,6 +405,24 @@ class Engine:
             on_error=on_error,
             progress=progress,
         )
+
+    def fit(
+        self,
+        known: Any,
+        questions: Mapping[str, str | Question],
+        *,
+        gold: Mapping[str, Any],
+        columns: Iterable[Any] | None = None,
+        instructions: str | None = None,
+        scope: str | None = None,
+        progress: bool = False,
+    ) -> Classifier:
+        """Learn the questions from a frame, or a list of records, with known answers.
+
+        `gold` maps a question's name to the column of its answers. Others are asked as they are.
+        """
+        task = AskTask(questions, instructions, columns)
+        return fit(self._instance, known, task, gold, scope, progress)
 
     def restore(self, path: str | os.PathLike[str], *, recompute: bool = False) -> Context:
         """The context that `Context.save` wrote, with its state back in the cache.
