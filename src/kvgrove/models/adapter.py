@@ -19,7 +19,7 @@ from kvgrove.checkpoint.tensor import Tensor, WeightsFile, as_float32
 from kvgrove.checks import refuse
 from kvgrove.errors import ModelError
 from kvgrove.models import ops
-from kvgrove.models.settings import Settings
+from kvgrove.models.settings import ConfigFields
 
 COMPARED_ROWS = 256
 
@@ -120,7 +120,7 @@ def read_adapter(path: str | os.PathLike[str]) -> Adapter:
             raise ModelError(
                 f"{folder / name} is missing. Give the folder that PEFT's save_pretrained wrote."
             )
-    config = Settings(read_json(folder / ADAPTER_CONFIG), str(folder / ADAPTER_CONFIG))
+    config = ConfigFields(read_json(folder / ADAPTER_CONFIG), str(folder / ADAPTER_CONFIG))
     _check_method(config)
     file = WeightsFile(folder / _WEIGHTS)
     try:
@@ -160,7 +160,7 @@ def _read_template(folder: Path) -> str | None:
     return template if isinstance(template, str) and template.strip() else None
 
 
-def _check_method(config: Settings) -> None:
+def _check_method(config: ConfigFields) -> None:
     if config.fields.get("peft_type") != "LORA":
         raise config.unsupported(f"the peft_type {config.fields.get('peft_type')!r}", "LORA")
     plain = "plain LoRA; merge this one into the model with PEFT, and load that"
@@ -171,7 +171,7 @@ def _check_method(config: Settings) -> None:
         raise config.unsupported(f"init_lora_weights={start!r}", plain)
 
 
-def _read_pair(config: Settings, module: str, pair: Mapping[str, Tensor]) -> Lora:
+def _read_pair(config: ConfigFields, module: str, pair: Mapping[str, Tensor]) -> Lora:
     shapes = [pair[half].shape if half in pair else () for half in "AB"]
     if list(map(len, shapes)) != [2, 2] or not 0 < shapes[0][0] == shapes[1][1]:
         raise ModelError(
@@ -183,7 +183,7 @@ def _read_pair(config: Settings, module: str, pair: Mapping[str, Tensor]) -> Lor
     return Lora(pair["A"].read_float32(), pair["B"].read_float32(), scale)
 
 
-def _alpha(config: Settings, module: str) -> float:
+def _alpha(config: ConfigFields, module: str) -> float:
     patterns: Any = config.fields.get("alpha_pattern") or {}
     try:
         own = [key for key in patterns.keys() if re.fullmatch(rf"(.*\.)?({key})", module)]  # noqa: SIM118
@@ -192,5 +192,5 @@ def _alpha(config: Settings, module: str) -> float:
             "alpha_pattern", "an object whose keys are regular expressions"
         ) from None
     if own:
-        return Settings(patterns, "the adapter's alpha_pattern").number(own[0])
+        return ConfigFields(patterns, "the adapter's alpha_pattern").number(own[0])
     return config.number("lora_alpha")
