@@ -1,77 +1,96 @@
-"""Does running some layers twice make a model better at sums?
+"""Does running some layers twice make a model write better stories?
 
-The variant (i, j) runs layers 0 to j - 1, and then goes on from layer i again. Each answers the
-same questions, whose answers are known, and a heat map shows its accuracy against the plain
-model's. The variants share one copy of the weights.
+Each variant writes stories, and the base model rates them from its probabilities behind a rubric.
+The sweep spends most stories on the variants that lead, and tests the leader on new ones.
+
+A result is only as good as its judge, so the judge is tested first. Believe none under about 3B
+parameters. SmolLM3-3B preferred all 12 sound stories to copies with a wrong ending. SmolLM2-135M,
+SmolLM2-360M and OLMo 2 1B each preferred 9, which luck can give too. So the default model is only a
+demonstration: it tells a story from a jumble of words, and little more.
 """
 
 import argparse
-import random
 import warnings
-from itertools import combinations, product
+from functools import partial
+from itertools import product
 
-import numpy as np
-from heat_map import Cell, draw
+from rate_stories import rate
 
 import kvgrove
 
-EXAMPLES = "4 + 3 = 7\n9 - 4 = 5\n5 + 1 - 4 = 2\n8 - 6 + 1 = 3\n"
+HEROES = ["a fox", "an old sailor", "a shy robot", "a baker", "two sisters", "a young king"]
+HEROES += ["a dragon", "a postman", "a lost kitten", "an inventor", "a ghost", "a farmer"]
+THINGS = [
+    "a key",
+    "a storm",
+    "a letter",
+    "a map",
+    "a broken clock",
+    "a promise",
+    "a bridge",
+    "a song",
+]
+# Stories that make sense, in two halves.
+SOUND = [
+    ("Tom lost his ring in the lake.", "Years later, he found it inside a fish."),
+    ("The mill caught fire at night.", "The neighbours came with buckets and saved it."),
+    ("Ana practised the violin all winter.", "In spring she played, and the hall cheered."),
+    ("A thirsty crow found a deep jug.", "It dropped in stones until the water rose."),
+    ("The last bus had already left.", "So Omar walked home under the stars."),
+    ("Grandmother could no longer read.", "So each evening the boy read to her."),
+    ("A puppy shivered by the road.", "Lena wrapped it in her coat and took it home."),
+    ("The ship was lost in the fog.", "At last the crew saw the lighthouse and cheered."),
+    ("Ben planted one small acorn.", "His grandchildren now climb the oak."),
+    ("The thief crept into the bank.", "But he sneezed, and the guard caught him."),
+    ("Mia forgot her lines on stage.", "A friend whispered them, and the play went on."),
+    ("No rain had fallen for months.", "The villagers dug a well, and the crops lived."),
+]
 
 
-def make_questions(count: int) -> dict[str, int]:
-    """Sums whose answer is one digit, half of them with two terms and half with three."""
-    digits, signs = range(1, 10), {"+": 1, "-": -1}
-    short = {f"{a} {s} {b} = ": a + signs[s] * b for a, s, b in product(digits, signs, digits)}
-    short = {text: n for text, n in short.items() if 0 <= n <= 9}
-    long = {
-        f"{text[:-2]}{s} {c} = ": n + signs[s] * c
-        for (text, n), s, c in product(short.items(), signs, digits)
+def check_judge(judge: kvgrove.Engine) -> str:
+    """Say how often the judge rates a sound story above a spoiled copy. Chance gives half."""
+    sound = rate(judge, [f"{start} {end}" for start, end in SOUND])
+    spoiled = {
+        "its words in alphabetical order": [" ".join(sorted(" ".join(s).split())) for s in SOUND],
+        "another story's ending": [f"{s[0]} {SOUND[i - 1][1]}" for i, s in enumerate(SOUND)],
     }
-    pools = (
-        [
-            (text, n)
-            for text, n in sums.items()
-            if 0 <= n <= 9 and f"\n{text}" not in f"\n{EXAMPLES}"
-        ]
-        for sums in (short, long)
-    )
-    easy, hard = (random.Random(0).sample(pool, len(pool)) for pool in pools)
-    return dict([*easy[: count // 2], *hard][:count])
+    lines = []
+    for fault, stories in spoiled.items():
+        wins = sum(good > bad for good, bad in zip(sound, rate(judge, stories), strict=True))
+        lines.append(f"The judge prefers a story to a copy with {fault} in {wins} of {len(SOUND)}.")
+    return "\n".join(lines)
 
 
-def is_right(engine: kvgrove.Engine, questions: dict[str, int]) -> np.ndarray:
-    head = engine.context(EXAMPLES)  # Computed once for all questions.
-    scores = engine.score([head + question for question in questions], range(10))
-    return np.array([each.best for each in scores]) == np.array([*questions.values()])
-
-
-def noise(values: np.ndarray) -> float:
-    """Two standard errors of the mean: how far other questions of this kind could move it."""
-    return 2 * float(np.std(values, ddof=1) / np.sqrt(len(values)))
+def measure(
+    judge: kvgrove.Engine, tokens: int, variant: kvgrove.Engine, topics: list[tuple[str, str]]
+) -> list[float]:
+    """The judge's rating of the variant's story on each topic."""
+    prompts = [f"A very short story about {hero} and {thing}:\nOnce," for hero, thing in topics]
+    replies = variant.generate(prompts, max_tokens=tokens, stop="\n")
+    return rate(judge, [f"Once,{reply.text}" for reply in replies])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--step", type=int, default=5, help="between the values of i and j")
-    parser.add_argument("--questions", type=int, default=160, help="for each variant")
+    parser.add_argument("--step", type=int, default=6, help="between the values of i and j")
+    parser.add_argument("--stories", type=int, default=48, help="the most for a variant, up to 96")
+    parser.add_argument("--tokens", type=int, default=40, help="the most in a story")
+    parser.add_argument("--resume", metavar="FILE", help="keep the scores here, and go on from it")
+    parser.add_argument("--save", metavar="FOLDER", help="write the winner here, if there is one")
     parser.add_argument("-o", "--output", default="layer_sweep.png")
     options = parser.parse_args()
 
-    # A broken variant wants to write no digit at all. Its accuracy shows that well enough.
+    # After a broken variant's story, the judge may expect no rating at all.
     warnings.simplefilter("ignore", kvgrove.LowMassWarning)
-    questions, cells = make_questions(options.questions), {}
+    topics = [(hero, thing) for thing, hero in product(THINGS, HEROES)][: options.stories]
     with kvgrove.load(options.model) as engine:
-        plain, layers = is_right(engine, questions), engine.layer_count
-        baseline = f"{plain.mean():.0%} ± {noise(plain):.0%} right of {len(questions)} questions"
-        print(f"plain model  {baseline}")
-        for i, j in combinations([*range(0, layers, options.step), layers], 2):
-            with engine.variant(layers=[*range(j), *range(i, layers)]) as variant:
-                right = is_right(variant, questions)
-            # Question by question, so that the noise leaves out how hard each one is.
-            gains = right.astype(int) - plain
-            cells[i, j] = Cell(right.mean(), gains.mean(), noise(gains))
-            print(f"({i:2}, {j:2})     {cells[i, j]}", flush=True)
-
-    draw(cells, baseline, options.output)
-    print(f"Wrote {options.output}")
+        print(check_judge(engine))
+        candidates = kvgrove.layer_repeats(engine.layer_count, options.step)
+        rated = partial(measure, engine, options.tokens)
+        sweep = engine.sweep(candidates, rated, topics, resume=options.resume, progress=True)
+        print(sweep)
+        sweep.plot(options.output)
+        print(f"Wrote {options.output}")
+        if options.save and sweep.best is not None:
+            engine.variant(**candidates[sweep.best]).save(options.save)

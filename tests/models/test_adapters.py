@@ -203,3 +203,20 @@ def test_a_missing_cut_or_foreign_adapter_is_named(new_engine, tiny_model, adapt
     for options, folder, cause in cases:
         with pytest.raises(kvgrove.ModelError, match=cause):
             new_engine(tiny_model(**options)).variant(adapter=folder)
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json"])
+def test_an_adapter_brings_its_chat_template(new_engine, engine, adapter, tmp_path, file):
+    template, folder = "Q: {{ messages[0].content }}", shutil.copytree(adapter, tmp_path / "lora")
+    stored = json.dumps({"chat_template": template}) if file.endswith("json") else template
+    (folder / file).write_text(stored)
+    (tmp_path / "given.jinja").write_text("Given: {{ messages[0].content }}")
+
+    def prompt_of(each):
+        return each.detokenize(each.chat([{"role": "user", "content": "Hi"}]).tokens)
+
+    usual = prompt_of(engine)
+    assert prompt_of(engine.variant(adapter=folder)) == "Q: Hi"
+    assert prompt_of(engine) == usual != "Q: Hi"
+    given = new_engine(adapter=folder, chat_template=tmp_path / "given.jinja")
+    assert prompt_of(given.variant(layers=[0])) == "Given: Hi"
