@@ -23,7 +23,6 @@ from kvgrove.checkpoint.rounding import round_rows
 from kvgrove.checkpoint.tensor import as_float32
 from kvgrove.errors import ModelError
 from kvgrove.models import ops
-from kvgrove.models.settings import Unsupported
 from kvgrove.models.tensors import StoredPart, check_vector, input_order, output_order, read_vector
 
 Array = NDArray[Any]
@@ -96,14 +95,12 @@ class Weights:
         self._model, self._parts = model, {}
         for op in model.ops:
             for matrix in ops.matrices_of(op):
-                parts = [StoredPart(checkpoint, matrix, part) for part in matrix.parts]
+                reorder = matrix.experts is None  # The experts' kernels cannot permute inputs.
+                parts = [StoredPart(checkpoint, matrix, part, reorder) for part in matrix.parts]
                 self._parts[matrix] = parts
                 self.pieces[matrix] = _cut(matrix, parts, rounded_type(op, parts, quantize))
-                if (order := input_order(checkpoint, matrix)) is None:
-                    continue
-                if matrix.experts is not None:
-                    raise Unsupported("Experts in act-order (desc_act) are unsupported on a card.")
-                self.input_orders[matrix] = torch.tensor(order[0])
+                if reorder and (order := input_order(checkpoint, matrix)) is not None:
+                    self.input_orders[matrix] = torch.tensor(order[0])
             for vector in ops.vectors_of(op):
                 check_vector(checkpoint, vector)
         self.size = sum(piece.size for pieces in self.pieces.values() for piece in pieces)
