@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,18 +32,20 @@ class Lookahead:
         self, thread: GrammarThread, constraint: Constraint, most: int, banned: Collection[int]
     ) -> None:
         self.future = thread.submit(partial(_next_tokens, constraint, most, banned))
-        self._deadline: float | None = time.monotonic() + _PATIENCE_SECONDS
+        self._thread, self._deadline = thread, time.monotonic() + _PATIENCE_SECONDS
+        self._awaited: list[Future[Any]] = []
 
     def is_ready(self, wake: Callable[[], None]) -> bool:
         """Whether `future` is done. The first call waits briefly, and else has `wake` called later.
 
-        The wait counts from the start, so the replies of one step share it.
+        The wait counts from the start, so the replies of one step share it. A call's replies also
+        wait for each other's masks, which keeps them in one batch.
         """
-        if self._deadline is not None:
-            timeout, self._deadline = max(self._deadline - time.monotonic(), 0), None
-            if not wait([self.future], timeout).done:
-                self.future.add_done_callback(lambda _: wake())
-        return self.future.done()
+        if not self._awaited:
+            self._awaited = [self.future, *self._thread.last_unfinished()]
+            for late in wait(self._awaited, max(self._deadline - time.monotonic(), 0)).not_done:
+                late.add_done_callback(lambda _: wake())
+        return all(future.done() for future in self._awaited)
 
 
 def _next_tokens(constraint: Constraint, most: int, banned: Collection[int]) -> NextTokens:

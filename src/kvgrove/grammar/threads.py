@@ -22,6 +22,11 @@ class GrammarThread:
         self._lock = threading.Lock()
         self._is_running = False
 
+    def last_unfinished(self) -> "list[Future[Any]]":
+        """The future of the last function that has not ended, if there is one."""
+        with self._lock:
+            return [self._tasks[-1][1]] if self._tasks else []
+
     def submit(self, function: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
         with self._lock:
@@ -47,7 +52,7 @@ class GrammarThread:
                 if not self._tasks:
                     self._is_running = False
                     return
-                function, future = self._tasks.popleft()
+                function, future = self._tasks[0]
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function())
@@ -55,3 +60,5 @@ class GrammarThread:
                     future.set_exception(error)
                 except BaseException as panic:  # A panic in Rust is no Exception.
                     future.set_exception(Error(f"llguidance failed on this grammar: {panic}"))
+            with self._lock:
+                self._tasks.popleft()
