@@ -86,6 +86,16 @@ def test_a_folder_of_floats_from_mlx_is_the_same_model(family, family_folder, ne
     assert mean_kl(*(new_engine(each).logits(IDS, last=50) for each in (copy, folder))) < 1e-8
 
 
+def test_a_hybrid_from_mlx_is_saved_in_transformers_form(family_folder, new_engine, tmp_path):
+    engine = new_engine(
+        copy_model(family_folder("qwen3_5_text"), tmp_path / "copy", weights=as_mlx)
+    )
+
+    engine.save(tmp_path / "saved")
+
+    assert_same_bits(new_engine(tmp_path / "saved").logits(IDS), engine.logits(IDS))
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [

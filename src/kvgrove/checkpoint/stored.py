@@ -127,12 +127,11 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
     def _open_tensor(self, name: str, types: Collection[str] = WEIGHT_TYPES) -> Tensor | None:
         if name not in self.stored_names:
             return None
-        kind = GainPlusOne if self._adds_one and renaming.is_mlx_gain(name) else Tensor
-        tensor = kind(self.stored_names[name], self._file_of[name], types)
+        tensor = Tensor(self.stored_names[name], self._file_of[name], types)
         tensor.name = name  # A prefix then leaves the fingerprint as it is.
         if renaming.is_mlx_convolution(name, tensor.shape):
             tensor.shape = (tensor.shape[0], 1, tensor.shape[1])
-        return tensor
+        return GainPlusOne(tensor) if self._adds_one and renaming.is_mlx_gain(name) else tensor
 
     def _missing_error(self, name: str) -> ModelError:
         module = name.removeprefix("model.").rpartition(".")[0]

@@ -146,10 +146,22 @@ class Tensor:
 
 
 class GainPlusOne(Tensor):
-    """The gain of a norm that adds 1 to it, from a file that stores the sum."""
+    """The gain of a norm that adds 1 to it, as float32, from a `stored` tensor of the sum."""
 
-    def read_float32(self) -> NDArray[np.float32]:
-        return super().read_float32() - np.float32(1)
+    def __init__(self, stored: Tensor) -> None:
+        self.name, self.file, self.shape, self.dtype = stored.name, stored.file, stored.shape, "f32"
+        self._stored = stored
+
+    @property
+    def was_read(self) -> bool:
+        return self._stored.was_read
+
+    def blocks(self, rows: int) -> Iterator[NDArray[Any]]:
+        gains = np.atleast_1d(self._stored.read_float32() - np.float32(1))
+        return (gains[at : at + rows] for at in range(0, len(gains), rows))
+
+    def digest(self) -> str:
+        return self._stored.digest()
 
 
 def as_float32(stored: NDArray[Any]) -> NDArray[np.float32]:

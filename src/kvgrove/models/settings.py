@@ -93,6 +93,3 @@ class ConfigFields(TypedValues):
     def unsupported(self, what: str, supported: str) -> Error:
         error = Unsupported if self._error is ModelError else self._error
         return error(f"In {self._source}, {what} is unsupported. Supported: {supported}.")
-
-
-Settings = ConfigFields

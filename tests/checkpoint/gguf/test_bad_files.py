@@ -41,6 +41,7 @@ from tests.support.gguf_files import with_keys
         ({"prism.hadamard.version": 1}, r"prism\.hadamard describes is unsupported"),
         ({"llama.rope.freq_base": float("nan")}, "freq_base must be a positive number"),
         ({"tokenizer.ggml.eos_token_id": 448}, "eos_token_id must be one of the 448"),
+        ({"tokenizer.ggml.eos_token_id": None}, "eos_token_id must be a token id, but is missing"),
         ({"tokenizer.ggml.token_type": [1]}, "token_type must be an array of 448 int"),
         ({"tokenizer.ggml.tokens": ["a"] * 448}, "tokens that all differ"),
         ({"tokenizer.ggml.merges": ["x" * 99 + " y"]}, "gives no token"),

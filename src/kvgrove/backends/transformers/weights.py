@@ -53,7 +53,8 @@ def read_config(fields: Mapping[str, Any]) -> Any:
             "Choose a model that generates text."
         )
     check_family(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config)
-    if quantization := fields.get("quantization_config") or fields.get("quantization"):
+    quantization = fields.get("quantization_config") or fields.get("quantization")  # Or MLX's.
+    if quantization and isinstance(quantization, Mapping):
         _check_quantization(quantization)
     return config
 

@@ -84,7 +84,7 @@ class GgufCheckpoint(Checkpoint):
             if architecture.interleaved and (".attn_q." in old or ".attn_k." in old):
                 tensor = _InterleavedTensor(old, file, keys)
             elif architecture.gains_plus_one and "norm." in old and "ssm_norm" not in old:
-                tensor = GainPlusOne(old, file)
+                tensor = GainPlusOne(tensor)
             elif names.lacks_an_axis(old, tensor.shape):
                 tensor.shape = (*tensor.shape[:-1], 1, tensor.shape[-1])
             self._file_of[name], self._tensors[name] = file, tensor
@@ -151,6 +151,8 @@ def _check_types(path: Path, entries: Iterable[Entry]) -> None:
 
 def _eos_ids(keys: Metadata) -> list[int]:
     tokens = keys.array("ggml.tokens", str)
+    if "ggml.eos_token_id" not in keys:  # A chat template would then leave its end out.
+        raise keys.wrong("ggml.eos_token_id", "a token id")
     ends = {end: tokens.index(end) for end in _ENDS if end in tokens}
     if "<|return|>" in ends and "<|call|>" in ends:
         ends.pop("<|end|>", None)  # In gpt-oss it ends the thinking, and the answer follows.
