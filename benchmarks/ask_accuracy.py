@@ -1,12 +1,14 @@
-"""How often `engine.ask` is right on SST-2 and AG News, with no prompt but the question.
+"""How often `engine.ask` is right on public data sets, with no prompt but the question.
 
 The data sets are not part of the project. SST-2 is lines of a label (0 or 1), a space and a
 review. AG News is a CSV file with the columns Class Index (1 to 4), Title and Description.
+BANKING77 is a CSV file with the columns text and category. Only 24 of its 77 intents are used.
 """
 
 import csv
 import json
 import random
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +30,7 @@ QUESTIONS = {
     },
     "AG News": {"choice": Question("What is this news article about?", TOPICS)},
 }
+INTENTS = 24
 TURN = 10  # The sets take turns of this many rows, so that a run that is stopped covers both.
 
 
@@ -44,11 +47,24 @@ def read_agnews(path: Path) -> Iterator[Example]:
             yield f"{row['Title']}\n{row['Description']}", {"choice": topic}
 
 
+def read_banking77(path: Path) -> tuple[list[Example], dict[str, Question]]:
+    """Read the messages of some intents drawn at random, and make the question for those."""
+    with path.open(encoding="utf-8", newline="") as file:
+        rows = [(row["text"].strip(), row["category"]) for row in csv.DictReader(file)]
+    drawn = random.Random(0).sample(sorted({category for _, category in rows}), INTENTS)
+    words = {category: category.replace("_", " ").lower().rstrip("?") for category in drawn}
+    examples = [(text, {"choice": words[category]}) for text, category in rows if category in words]
+    return examples, {"choice": Question("What is this message about?", words.values())}
+
+
 def run(
-    engine: kvgrove.Engine, sets: dict[str, list[Example]], calibrated: bool, log: dict[str, Any]
+    engine: kvgrove.Engine,
+    sets: dict[str, list[Example]],
+    tasks: dict[str, AskTask],
+    calibrated: bool,
+    log: dict[str, Any],
 ) -> Iterator[None]:
     """Add to `log` what it lacks, and yield whenever it is worth saving."""
-    tasks = {name: AskTask(QUESTIONS[name]) for name in sets}
     for name, examples in sets.items():
         if calibrated and name not in log["calibration"]:
             texts = [text for text, _ in examples]
@@ -77,8 +93,9 @@ def accuracies(sets: dict[str, list[Example]], log: dict[str, Any]) -> list[list
 
 def main(arguments: list[str] | None = None) -> None:
     parser = parser_with_model(__doc__, "python -m benchmarks.ask_accuracy")
-    parser.add_argument("--sst2", type=Path, required=True)
-    parser.add_argument("--agnews", type=Path, required=True)
+    parser.add_argument("--sst2", type=Path)
+    parser.add_argument("--agnews", type=Path)
+    parser.add_argument("--banking77", type=Path)
     parser.add_argument("--rows", type=positive, default=300, help="drawn at random from each set")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--calibrate", action="store_true")
@@ -86,9 +103,18 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--so-far", action="store_true", help="only show what the log has")
     options = parser.parse_args(arguments)
     count = 20 if options.quick else options.rows
-    whole = {"SST-2": [*read_sst2(options.sst2)], "AG News": [*read_agnews(options.agnews)]}
+    whole, questions = {}, dict(QUESTIONS)
+    if options.sst2:
+        whole["SST-2"] = [*read_sst2(options.sst2)]
+    if options.agnews:
+        whole["AG News"] = [*read_agnews(options.agnews)]
+    if options.banking77:
+        whole["BANKING77"], questions["BANKING77"] = read_banking77(options.banking77)
+    if not whole:
+        parser.error("Give at least one of --sst2, --agnews and --banking77.")
+    tasks = {name: AskTask(questions[name]) for name in whole}
     sets = {name: random.Random(options.seed).sample(rows, count) for name, rows in whole.items()}
-    settings = [options.model, count, options.seed, options.calibrate]
+    settings = [options.model, count, options.seed, options.calibrate, list(sets)]
     log = {"settings": settings, "calibration": {}, "answers": {name: [] for name in sets}}
     if options.log and options.log.exists():
         log = json.loads(options.log.read_text("utf-8"))
@@ -96,11 +122,12 @@ def main(arguments: list[str] | None = None) -> None:
             parser.error(f"{options.log} is from a run with other settings: {log['settings']}")
     if not options.so_far:
         with kvgrove.load(options.model, threads=options.threads, memory="1GB") as engine:
-            for _ in run(engine, sets, options.calibrate, log):
+            for _ in run(engine, sets, tasks, options.calibrate, log):
                 if options.log:
                     partial = options.log.with_suffix(".partial")
                     partial.write_text(json.dumps(log), "utf-8")
                     partial.replace(options.log)
+            print(f"{engine.stats().computed_tokens:,} tokens were computed.", file=sys.stderr)
     show(options, accuracies(sets, log))
 
 

@@ -1,6 +1,7 @@
 """Questions about a text: what is asked, what is reused, and what is refused."""
 
 import copy
+import datetime
 import enum
 import math
 import pickle
@@ -12,9 +13,11 @@ import pytest
 
 import kvgrove
 from kvgrove import Question
+from kvgrove.chat import render
 from kvgrove.labels.wording import wordings
 from tests.support.checks import assert_same_bits, work
 from tests.support.tiny import VOCAB_SIZE, write_tiny
+from tests.support.tiny_tokenizer import CHAT_TEMPLATE
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvgrove.LowMassWarning")
 
@@ -158,6 +161,24 @@ def test_thinking_is_off(new_engine, tiny_model):
     assert row.text == "[user]Text: Hi"
     asked = row.context + "\n\nQuestion: Good?[assistant]The answer is"
     assert engine.explain(asked).reason == "hit"
+
+
+def test_an_answer_has_equal_bits_on_two_days_unless_today_is_given(
+    new_engine, tiny_model, monkeypatch
+):
+    folder = tiny_model(chat_template="{{ strftime_now('%d %b %Y') }}" + CHAT_TEMPLATE)
+    rows = []
+    for day in (datetime.datetime(2027, 3, 4), datetime.datetime(2027, 3, 5)):
+        clock = type("Clock", (datetime.datetime,), {"now": classmethod(lambda _, day=day: day)})
+        monkeypatch.setattr(render, "datetime", clock)
+        engine = new_engine(folder)
+        assert engine.chat([{"role": "user", "content": "Hi"}]).text.startswith(f"{day:%d %b}")
+        rows.append(engine.ask(TEXT, SHORT))
+    dated = new_engine(folder, today=datetime.date(2030, 6, 7)).ask(TEXT, SHORT)
+
+    assert_same_bits(numbers(rows[0], "good"), numbers(rows[1], "good"))
+    assert dated.text.startswith("07 Jun 2030")
+    assert numbers(dated, "good") != numbers(rows[0], "good")
 
 
 def test_a_model_without_a_chat_template_is_asked_in_plain_text(new_engine, tiny_model):

@@ -84,6 +84,7 @@ def test_each_of_multiple_options_has_the_probability_of_its_own_yes_or_no(engin
         (str, '" Acme "', "Acme"),
         (str, '""', None),
         (str, "null", None),
+        (str, '"Dr. Okafor"', None),  # It stands in the prompt's examples, and not in the text.
         (int, "-12", -12),
         (int, "0", 0),
         (int, "null", None),
@@ -120,11 +121,10 @@ def test_the_model_is_shown_the_fields():
     assert for_a_value(Question("Describe it.", Invoice)).splitlines() == [
         "Describe it. Answer in JSON, with these fields:",
         "- payerName (text): who pays",
-        "- total (number or null)",
-        "- due (date or null)",
+        "- total (number, optional)",
+        "- due (date, optional)",
         "- lines (list of object)",
         "  - what (text)",
-        "Write null for a value that the text does not give.",
     ]
 
 
@@ -181,14 +181,14 @@ def test_many_options_are_listed_once_for_all_rows(engine):
 @pytest.mark.parametrize("question", ["Good?", MANY, TOPICS, Question("What?", str)])
 @pytest.mark.parametrize("as_context", [False, True])
 def test_truncate_keeps_the_start_of_a_long_subject(new_engine, question, as_context):
-    engine, long = new_engine(context_size=512), "ABC DEF é" * 3000
+    engine, long = new_engine(context_size=768), "ABC DEF é" * 3000
     subjects = [engine.context(t, prefill=False) if as_context else t for t in (long, TEXT)]
     cut, whole = engine.ask(subjects, {"q": question}, overflow="truncate")
 
     assert "subject" in cut.cut
     assert "subject" not in whole.cut
     assert long[:100] in cut.text
-    assert cut.prompt_tokens > 512 // 4
+    assert cut.prompt_tokens > 768 // 4
     assert whole.values == engine.ask(subjects[1], {"q": question}).values
     with pytest.raises(kvgrove.ContextOverflow, match='overflow="truncate"'):
         engine.ask(subjects[0], {"q": question})

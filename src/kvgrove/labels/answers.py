@@ -21,7 +21,7 @@ from kvgrove.labels import wording
 from kvgrove.labels.form import Draft, Single, Stage, calibrated
 from kvgrove.labels.questions import YES_OR_NO, Question
 from kvgrove.runtime.generation import Generation, read_options
-from kvgrove.text.marked import plain
+from kvgrove.text.marked import Marked
 
 _LONGEST_TEXT = 200  # In characters.
 _VALUE_SCHEMAS: dict[type, dict[str, Any]] = {
@@ -65,7 +65,7 @@ class Asker(ABC):
         """Set `endings` and `answer_tokens`, and check all that needs no subject."""
 
     def _ending(self, text: str, reply: str) -> str:
-        return plain(f"Question: {text}") + self._after + plain(reply)
+        return Marked.whole(f"Question: {text}") + self._after + Marked.whole(reply)
 
     def _trial(self, ending: str) -> Prompt:
         trial = (self.head + ("\n\n" + ending))._prompt
@@ -74,9 +74,13 @@ class Asker(ABC):
         return trial
 
 
-def preface_of(question: Question) -> str:
+def preface_of(question: Question, *, with_examples: bool = True) -> str:
     """Return the part of a question that goes before the subject. Most questions have none."""
-    return wording.option_list(question) if _asker_class(question) is _OneOfMany else ""
+    if _asker_class(question) is _OneOfMany:
+        return wording.option_list(question)
+    if question._words:
+        return ""
+    return wording.VALUE_RULE + f"\n\n{wording.VALUE_EXAMPLES}" * with_examples
 
 
 def new_asker(name: str, question: Question, head: Context, after: str) -> Asker:
@@ -130,7 +134,7 @@ class _OneOf(Asker):
 
     def _plant(self, words: Mapping[Any, str], layout: str, *, to_last_fork: bool = False) -> None:
         """Make the tree of the options' spellings. All endings end alike, so one serves all."""
-        texts = {key: plain(layout.format(key[1])) for key in wording.spellings(words)}
+        texts = {key: Marked.whole(layout.format(key[1])) for key in wording.spellings(words)}
         trial = self._trial(self.endings[0])
         self._tree = OptionTree(self._instance, trial, texts, to_last_fork=to_last_fork)
         self._tree.check_length(trial)
@@ -203,6 +207,8 @@ class _WrittenValue(Asker):
             warn_once(self._instance, f"{message} row.cut names the question in such rows.")
         else:
             value = self._parse(work.stream.text)
+        if value in wording.EXAMPLE_VALUES and str(value) not in draft.subject:
+            value = None  # The model found nothing in the subject, and copied from an example.
         is_full = self.question.options is str and len(value or "") == _LONGEST_TEXT
         if work.finish_reason == "length" or is_full:
             draft.cut.append(self.name)

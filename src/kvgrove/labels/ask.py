@@ -35,7 +35,7 @@ from kvgrove.labels.window import Window
 from kvgrove.runtime.instance import Instance
 from kvgrove.runtime.work import Prefill
 from kvgrove.text.joins import Transcript
-from kvgrove.text.marked import plain
+from kvgrove.text.marked import Marked
 from kvgrove.text.tokenizer import check_text
 
 _SLACK = 4  # Tokens that joining a subject to the text around it may add.
@@ -105,7 +105,8 @@ class _QuestionsForm(Form):
     """Questions, prepared for one engine.
 
     A prompt is a head, the subject and a question's ending. Most questions share one head, and so
-    one copy of the subject. A question with many options has a head of its own, which lists them.
+    one copy of the subject. A question with a preface, such as a list of many options, has
+    another head.
     """
 
     def __init__(self, instance: Instance, task: AskTask, scope: str | None) -> None:
@@ -114,15 +115,14 @@ class _QuestionsForm(Form):
         self.instance, self._task, self._scope = instance, task, scope
         self.schema = Schema(tuple(task.slots), task.columns)
         self._frame = ChatFrame(instance)
-        self._prefaces = {name: preface_of(question) for name, question in task.questions.items()}
         heads = {"": self._head("", "instructions")}
         self._askers: list[Asker] = []
         for name, question in task.questions.items():
             with blaming(f"The question {name!r}"):
-                if (preface := self._prefaces[name]) not in heads:
-                    heads[preface] = self._head(preface, "The list of options")
+                if (preface := preface_of(question)) not in heads:
+                    heads[preface] = self._head(preface, "The text before the subject")
                 self._askers.append(new_asker(name, question, heads[preface], self._frame.after))
-        self.head = self.start = heads[min(self._prefaces.values(), key=len)]
+        self.head = self.start = min((asker.head for asker in self._askers), key=len)
         self.growth = sum(asker.growth for asker in self._askers)
         others = max(len(asker.head) + asker.room for asker in self._askers) + _SLACK
         self._subject_room = instance.context_size - others
@@ -176,10 +176,12 @@ class _QuestionsForm(Form):
 
     def _notes(self, preface: str) -> str:
         """Join the instructions and a question's preface, each as a paragraph."""
-        return plain("".join(f"{text}\n\n" for text in (self._task.instructions, preface) if text))
+        return Marked.whole(
+            "".join(f"{text}\n\n" for text in (self._task.instructions, preface) if text)
+        )
 
     def _head(self, preface: str, subject: str) -> Context:
-        text = self._frame.before + self._notes(preface) + plain("Text:")
+        text = self._frame.before + self._notes(preface) + Marked.whole("Text:")
         framed = not self._frame.is_chat  # A chat template writes BOS itself.
         transcript = Transcript.of_text(self.instance.tokenizer, text, framed=framed)
         transcript.check_fits(self.instance.context_size, subject)
@@ -192,7 +194,7 @@ class _QuestionsForm(Form):
             if kept.strip() and kept != text:
                 text = kept
                 draft.cut.append("subject")
-        draft.subject, draft.context = text, self.head + plain(text)
+        draft.subject, draft.context = text, self.head + Marked.whole(text)
         transcript = draft.context._prompt.transcript
         transcript.check_fits(self.instance.context_size, "The subject", _TRUNCATE)
 
@@ -204,13 +206,17 @@ class _QuestionsForm(Form):
             if 0 < (room := self._subject_room - len(joint)) < len(context):
                 context = context[:room]
                 draft.cut.append("subject")
-        draft.context = context
+        draft.subject, draft.context = context.text, context
 
     def _lead(self, asker: Asker, draft: Draft, joint: str | None) -> Context:
         """Build an asker's prompt up to its endings. Only a `Context` as subject has a `joint`."""
         if joint is not None:
-            return draft.context + (joint + self._notes(self._prefaces[asker.name]))
-        subject = draft.context if asker.head is self.head else asker.head + plain(draft.subject)
+            # After the subject, an example would be taken for the text that the question is about.
+            preface = preface_of(asker.question, with_examples=False)
+            return draft.context + (joint + self._notes(preface))
+        subject = (
+            draft.context if asker.head is self.head else asker.head + Marked.whole(draft.subject)
+        )
         return subject + "\n\n"
 
 

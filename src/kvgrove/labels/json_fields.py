@@ -49,9 +49,7 @@ def describe(schema: _Json) -> str:
     lines = list(_lines(schema, schema, 0))
     if "object" not in _types(schema, schema):
         return "\n".join([f"Answer in JSON, as {_kind(schema, schema, 0)}.", *lines])
-    may_be_null = any("null" in line for line in lines)
-    advice = ["Write null for a value that the text does not give."] * may_be_null
-    return "\n".join(["Answer in JSON, with these fields:", *lines, *advice])
+    return "\n".join(["Answer in JSON, with these fields:", *lines])
 
 
 def _lines(root: _Json, part: Any, depth: int) -> Iterator[str]:
@@ -66,7 +64,7 @@ def _lines(root: _Json, part: Any, depth: int) -> Iterator[str]:
 
 
 def _kind(root: _Json, part: Any, depth: int) -> str:
-    """Name what a schema allows, such as "number or null"."""
+    """Name what a schema allows, such as "number, optional"."""
     names: list[str] = []
     for choice in _alternatives(root, part):
         if isinstance(
@@ -77,7 +75,9 @@ def _kind(root: _Json, part: Any, depth: int) -> str:
             names.append(f"list of {_kind(root, choice['items'], depth + 1)}")
         elif "type" in choice:
             names.append(str(choice.get("format") or _NAMES.get(choice["type"], choice["type"])))
-    return " or ".join(dict.fromkeys(names)) or "any value"
+    # At the word "null", a small model writes null whatever the text says.
+    others = " or ".join(name for name in dict.fromkeys(names) if name != "null") or "any value"
+    return f"{others}, optional" if "null" in names else others
 
 
 def _types(root: _Json, part: Any) -> set[str]:

@@ -125,8 +125,8 @@ def question_from_json(given: object) -> Question:
     if isinstance(options, tuple | list | dict | range) and len(options) < 2:
         raise InvalidRequest('it needs two options or more, as in ["a", "b"] or "1..5"')
     if (descriptions := given.get("descriptions")) is not None:
-        are_lists = isinstance(options, tuple | list | range) and isinstance(descriptions, list)
-        if not are_lists or len(descriptions) != len(options):
+        options = options if isinstance(options, tuple | list | range) else ()
+        if not isinstance(descriptions, list) or len(descriptions) != len(options):
             raise InvalidRequest('"descriptions" must list a text or null for each option')
         options = dict(zip(_words_for(options), descriptions, strict=True))
     if "type" in given:

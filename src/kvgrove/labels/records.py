@@ -7,8 +7,7 @@ import numpy as np
 
 from kvgrove.calls.context import Context
 from kvgrove.errors import InvalidRequest
-from kvgrove.labels.cells import as_json
-from kvgrove.labels.cells import is_missing as is_missing
+from kvgrove.labels.cells import as_json, is_missing
 
 
 class Records(NamedTuple):

@@ -11,7 +11,7 @@ from kvgrove.labels.cells import as_text, is_missing
 from kvgrove.labels.records import no_column
 from kvgrove.labels.templates.parse import Slot
 from kvgrove.runtime.instance import Instance
-from kvgrove.text.marked import plain
+from kvgrove.text.marked import Marked
 from kvgrove.text.tokenizer import check_text
 
 
@@ -66,7 +66,7 @@ def truncated(head: Context, text: str, most_tokens: int) -> str:
         start = text[:length]
         if head._instance.tokenizer.exceeds(start, most_tokens):  # It is quick on a huge text.
             return True
-        return len(head + plain(start)) > most_tokens
+        return len(head + Marked.whole(start)) > most_tokens
 
     if not is_too_long(len(text)):
         return text

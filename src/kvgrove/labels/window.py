@@ -60,7 +60,9 @@ class Window:
         self._previous: tuple[int, ...] | None = None  # The opening of the last good row.
         self._failure: Exception | None = None
         # Half of the memory, so that no row is evicted between two of its slots.
-        capacity = self._instance.loop.budget.limit // self._instance.tree.page_bytes * PAGE_SIZE
+        capacity = (
+            self._instance.loop.budget.limit // self._instance.tree.whole_page_bytes * PAGE_SIZE
+        )
         self._room = capacity // 2
 
     def drafts(self, records: Iterable[Any]) -> Generator[Draft, None, None]:

@@ -1,6 +1,7 @@
 """The words in which `Engine.ask` puts a question to the model.
 
 Judge any change here with `benchmarks/ask_accuracy.py`: small models are sensitive to each word.
+A classifier is fitted to these words, so after a change raise `_RECIPE` in `fit/learn.py`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,25 @@ from kvgrove.labels.questions import YES_OR_NO, Question, descriptions_of
 
 YES_OR_NO_REPLY = "The answer is"
 MANY_OPTIONS_REPLY = 'The option that fits the text best is "'
+VALUE_RULE = "Answer in JSON, with null if the text does not say."
+# Without examples of null, small models either invent a missing value or find none at all.
+VALUE_EXAMPLES = """\
+Text: The Red Lion opens at noon and seats 137 guests.
+Question: How many guests does it seat? (a whole number)
+{"answer": 137}
+
+Text: The Red Lion opens at noon and seats 137 guests.
+Question: Who owns it? (a short text)
+{"answer": null}
+
+Text: Dr. Okafor wrote the report over the winter.
+Question: How many pages does it have? (a number)
+{"answer": null}
+
+Text: Dr. Okafor wrote the report over the winter.
+Question: Who wrote the report? (a short text)
+{"answer": "Dr. Okafor"}"""
+EXAMPLE_VALUES = ("The Red Lion", "Red Lion", "Dr. Okafor", 137)
 
 _MOST_ORDERS = 6  # Each order lists all options, so all rotations would cost their square.
 _MOST_IN_A_SENTENCE = 12
@@ -83,17 +103,14 @@ def each_option(question: Question) -> list[str]:
     descriptions, results = descriptions_of(question), []
     for option, word in question._words.items():
         about = f" ({descriptions[option]})" if option in descriptions else ""
-        results.append(f'{question.text} Does "{word}"{about} apply to this text?'.lstrip())
+        results.append(f'{question.text} Is "{word}"{about} one of the answers?'.lstrip())
     return results
 
 
 def for_a_value(question: Question) -> str:
     """Word a question whose answer the model writes as JSON."""
     if question._schema is None:
-        return (
-            f'{question.text} Answer in JSON as {{"answer": ...}}, with '
-            f"{_VALUES[question.options]}, or with null if the text does not say."
-        )
+        return f"{question.text} ({_VALUES[question.options]})"
     return f"{question.text} {describe(question._schema)}"
 
 

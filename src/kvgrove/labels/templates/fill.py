@@ -30,7 +30,7 @@ from kvgrove.labels.templates.parse import (
 )
 from kvgrove.labels.templates.slots import Blank, answer, check
 from kvgrove.runtime.instance import Instance
-from kvgrove.text.marked import plain
+from kvgrove.text.marked import Marked
 
 _WORTH_A_SNAPSHOT = 2 * PAGE_SIZE  # Tokens of a row's own. Fewer are computed again for each slot.
 
@@ -144,22 +144,22 @@ class _TemplateForm(Form):
         )
         if is_bare_reply and self._frame.answer_follows_generation_prompt:
             context = chat_context(self.instance, messages, NO_THINKING, scope=self._scope)
-            return context + plain(content)
+            return context + Marked.whole(content)
         # Many chat templates trim a message, and the space before a slot matters.
         kept = content.rstrip()
         messages.append({**last.keys, "content": kept})
         context = chat_context(
             self.instance, messages, NO_THINKING, scope=self._scope, continue_final_message=True
         )
-        return context + plain(content[len(kept) :])
+        return context + Marked.whole(content[len(kept) :])
 
     def _render(self, parts: Sequence[Part], known: Mapping[str, str]) -> str:
         text = ""
         for part in parts:
             if isinstance(part, str):
-                text += plain(part) if self._template.messages else part
+                text += Marked.whole(part) if self._template.messages else part
             else:
-                text += plain(known[part.name])
+                text += Marked.whole(known[part.name])
         return text
 
 

@@ -16,7 +16,7 @@ from kvgrove.labels.form import Draft, Single, Stage, calibrated
 from kvgrove.labels.templates.parse import TEXT_TOKENS, Choice, FreeText, Pattern, Slot
 from kvgrove.runtime.generation import Generation, read_options
 from kvgrove.runtime.instance import Instance
-from kvgrove.text.marked import plain
+from kvgrove.text.marked import Marked
 
 T = TypeVar("T")
 Waits = Generator[Sequence[Stage], None, T]  # `Steps` that return something.
@@ -61,7 +61,7 @@ def answer(
     if work.finish_reason == "length":
         draft.cut.append(slot.name)
     _keep(draft, slot, value, len(prompt.tokens), work.cached_tokens)
-    return plain(blank.lead + value)
+    return Marked.whole(blank.lead + value)
 
 
 def check(instance: Instance, blank: Blank, scope: Hashable) -> None:
@@ -82,7 +82,7 @@ def _choose(
 ) -> Waits[str]:
     options: Sequence[Any] = slot.options
     if blank.is_message and isinstance(slot.options, tuple):
-        options = [plain(option) for option in slot.options]
+        options = [Marked.whole(option) for option in slot.options]
     tree = OptionTree(
         instance, prompt, option_texts(options), whole_numbers=not blank.digits_follow
     )
@@ -94,7 +94,7 @@ def _choose(
         draft.warnings[slot.name] = warning
     value = slot.options[options.index(scores.best)]
     _keep(draft, slot, value, scores.prompt_tokens, scores.cached_tokens)
-    return plain(str(value)) if blank.is_message else str(value)
+    return Marked.whole(str(value)) if blank.is_message else str(value)
 
 
 def _keep(draft: Draft, slot: Slot, value: Any, prompt_tokens: int, cached_tokens: int) -> None:
