@@ -72,7 +72,8 @@ class Report:
             )
         doubts = sorted((d for n in names for d in self._doubts[n]), key=_rank, reverse=True)
         rows = list({doubt.minus_position: doubt.row for doubt in doubts}.values())[:count]
-        return to_frame(rows, like if like is None else as_frame(like).head(0).to_native())
+        frame = as_frame(like)  # To `to_frame`, an empty frame only names the kind.
+        return to_frame(rows, frame.head(0).to_native() if hasattr(frame, "head") else like)
 
     def add(self, row: Row, record: Any = None) -> None:
         """Count a row. Its gold values are in `record`, or else in its own."""
