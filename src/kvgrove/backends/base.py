@@ -15,11 +15,15 @@ from kvgrove.backends.generation_config import GenerationDefaults
 from kvgrove.batch import PAGE_SIZE, Batch, Results, Scan, Span, StateLayout
 from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.checks import refuse, unwrap, whole_number
-from kvgrove.errors import InvalidRequest
+from kvgrove.errors import Error, InvalidRequest
 from kvgrove.models.adapter import Adapter, read_adapter
 from kvgrove.models.ops import MOST_LAYERS
 from kvgrove.models.steering import Steering, follow_layers, read_steering, steering_digest
 from kvgrove.text.tokenizer import Tokenizer
+
+
+class DeviceLost(Error):
+    """A fault has left the device unusable for the rest of this process."""
 
 
 class Pages(Protocol):

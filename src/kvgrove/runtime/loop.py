@@ -19,6 +19,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from kvgrove.backends.base import DeviceLost
 from kvgrove.batch import SPAN_COLUMNS, Asks, Batch, Results, Scan, Span
 from kvgrove.cache.lease import Lease
 from kvgrove.cache.tree import Budget, Tree
@@ -405,6 +406,7 @@ def _close_timeout() -> float | None:
 
 def step_failure(cause: Exception) -> Error:
     named = f"A step failed with {type(cause).__name__}: {cause}."
-    error = Error(f"{cause if type(cause) is Error else named} The engine still works.")
+    text = f"{cause if type(cause) is Error else named} The engine still works."
+    error = Error(str(cause) if isinstance(cause, DeviceLost) else text)
     error.__cause__ = cause
     return error
