@@ -4,10 +4,13 @@ import json
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import kvgrove
 from kvgrove import Question
+from kvgrove.labels.cells import as_text
+from kvgrove.tables.records import open_records
 from tests.support.checks import wait_until
 from tests.support.commands import assert_refused, start
 
@@ -108,12 +111,60 @@ def test_gold_is_hidden_from_the_model_and_gives_the_accuracy(ask, engine, colum
     assert "The model sees 'id', 'ticket'." in result.err
 
 
+KINDS = {
+    "topics": {"text": "Which?", "options": ["tree", "water"], "multiple": True},
+    "who": {"text": "Who?", "type": "text"},
+    "count": {"text": "How many?", "type": "int"},
+    "facts": {
+        "text": "Describe it.",
+        "schema": {
+            "type": "object",
+            "properties": {"paid": {"type": "boolean"}, "kind": {"enum": ["a", "b"]}},
+            "required": ["paid", "kind"],
+        },
+    },
+}
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "xlsx", "parquet"])
+def test_every_kind_of_question_has_its_columns_in_every_format(ask, suffix):
+    Path("questions.json").write_text(json.dumps(KINDS))
+    write_rows([RECORDS[0], {**RECORDS[1], "ticket": ""}, RECORDS[2]])
+    flags = ["--columns", "ticket", "--all-probs"]
+    expected = parsed(ask("--json", *flags))
+    ask(*flags, "-o", f"out.{suffix}", "--limit", 2)
+    resumed = ask(*flags, "-o", f"out.{suffix}", "--resume")
+
+    assert resumed.status == 0
+    with open_records(f"out.{suffix}", []) as table:
+        written = [{name: as_text(cell) for name, cell in r.cells.items()} for r in table]
+    assert written == [{name: as_text(cell) for name, cell in row.items()} for row in expected]
+    assert list(expected[0])[3:] == [
+        *("topics", "topics_prob", "topics_prob_tree", "topics_prob_water", "who", "count"),
+        *("facts", "facts_paid", "facts_kind"),
+    ]
+    assert isinstance(expected[0]["topics"], list)
+    assert set(list(expected[1].values())[3:]) == {None}
+    if suffix == "parquet":
+        assert list(pd.read_parquet("out.parquet")["topics"][0]) == expected[0]["topics"]
+
+
+def test_a_row_with_an_empty_subject_has_no_label_and_is_counted_after_a_resume_too(ask):
+    write_rows([RECORDS[0], {**RECORDS[1], "ticket": " "}, RECORDS[2]])
+    flags = ["--columns", "ticket", "-o", "out.csv", "--resume"]
+    for result in (ask(*flags, "--limit", 2), ask(*flags)):
+        assert result.status == 0
+        assert re.search(r"\d rows.* 1 .*empty", result.err)
+    rows = csv.DictReader(io.StringIO(Path("out.csv").read_text()))
+    assert [bool(row["team"]) for row in rows] == [True, False, True]
+
+
 def test_one_value_for_all_rows_is_said_with_what_to_try(ask, run):
     write_rows([{**record, "ticket": "the same"} for record in RECORDS])
-    result = run("fill", "{ticket} {team:tree|water}", "rows.csv", "--gold", "team=ticket")
-    said = " ".join(result.err.split())
-    assert re.search(r"All 24 rows got the same value, '\w+'\..* try --calibrate", said)
-    assert "is shown the gold column 'ticket'" in said
+    command = ["fill", "{ticket} {team:tree|water}", "rows.csv"]
+    said = " ".join(run(*command).err.split())
+    assert re.search(r"All 24 rows got the same value, '\w+'\..* --gold, and let kvgrove fit", said)
+    assert "is shown the gold column 'ticket'" in run(*command, "--gold", "team=ticket").err
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
@@ -177,6 +228,8 @@ def test_a_killed_run_resumes_to_the_same_bytes(ask, tiny_flags, name):
     [
         ({"a": "A?"}, ["--columns", "body"], "no column 'body'"),
         ({"a": "A?"}, ["--columns", ","], "names no column"),
+        ({"a": "A?"}, ["--overflow", "cut"], "truncate"),
+        ({"a": {"text": "A?", "type": "text"}}, ["--calibrate"], "picks one option"),
         ({"a": "A?"}, ["--gold", "b=truth"], "SLOT=COLUMN"),
         ({"a": "A?"}, ["--gold", "a=label"], "no column 'label'"),
         ({"a": "A?"}, ["--gold", "a=truth", "--columns", "truth"], "but the gold"),
@@ -208,3 +261,6 @@ def test_a_row_that_is_too_long_stops_the_run_or_is_left_empty(ask):
     assert_refused(ask("--context-size", 400), "rows.csv, line 3", "--keep-going")
     result = ask("--context-size", 400, "--keep-going")
     assert [bool(row["team"]) for row in csv.DictReader(io.StringIO(result.out))] == [1, 0, 1]
+    rows = parsed(ask("--context-size", 400, "--overflow", "truncate", "--json"))
+    assert all(row["team"] for row in rows)
+    assert len(rows[1]["ticket"]) == 5000

@@ -193,6 +193,25 @@ def test_two_runs_never_write_one_file(fill, flag):
         assert file.read()
 
 
+def test_a_file_of_format_3_goes_on_and_remembers_its_failed_row(run):
+    """Never write `resume3/` again. It was made from the default tiny model."""
+    shutil.copytree(Path(__file__).parent / "resume3", ".", dirs_exist_ok=True)
+    begun = Path("out.csv").read_bytes()
+    result = run(
+        "fill",
+        "{review} {why:text(2)}",
+        "rows.csv",
+        "-o",
+        "out.csv",
+        "--resume",
+        "--precision",
+        "portable",
+    )
+
+    assert_refused(result, "1 row in", "after 2 done earlier", "1 row failed")
+    assert Path("out.csv").read_bytes().startswith(begun)
+
+
 @pytest.mark.parametrize("auto_has_changed", [False, True])
 def test_a_file_of_format_1_is_finished_in_its_arithmetic(
     run, tiny_model, monkeypatch, auto_has_changed
@@ -211,5 +230,8 @@ def test_a_file_of_format_1_is_finished_in_its_arithmetic(
 
     assert result.status == 0
     assert "after 5 done earlier" in result.err
-    assert Path("out.csv").read_bytes() == whole
+    assert "From row 6 on" in result.err
+    fresh = run("fill", "form.txt", "rows.csv", "--precision", "portable").out.encode()
+    kept, added = whole.splitlines()[:6], fresh.splitlines()[6:]
+    assert Path("out.csv").read_bytes().splitlines() == kept + added
     assert "--precision portable" in result.err or not auto_has_changed

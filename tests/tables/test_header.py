@@ -107,6 +107,7 @@ def test_a_clear_table_needs_no_flag_and_no_field(read, content, rows):
     "content",
     [
         "text,\nLate,called\nLost,mailed\n",
+        "text,\nLate,n/a\nLost,3\nWet,4\n",
         "name\nSmith,John\nDoe,Jane\n",
         "price\n1,5\n2,5\n3,5\n",
         "text\n\nGood, really\nBad, very\n",
@@ -206,8 +207,10 @@ def tables(draw):
     separator, width = draw(st.sampled_from(",;\t|")), len(header)
     is_quoted = draw(st.booleans()) or (separator != "\t" and width > 1)
     cells = [c for c in CELLS if is_quoted or (c and "\n" not in c)]
-    if width == 1 and not is_quoted:
-        cells.remove('5"')  # After '"open', it would make a correctly quoted cell of two lines.
+    shapes = ["whole", "whole", "long", "short", "unnamed"] if width > 1 else ["whole"]
+    shape = draw(st.sampled_from(shapes))
+    if not is_quoted and (width == 1 or shape == "long"):
+        cells.remove('5"')  # After '"open', it could give the bytes of a correctly quoted file.
     row = st.lists(st.sampled_from(cells), min_size=width, max_size=width)
     rows = draw(st.lists(row.filter(lambda r: not set(r) <= set(header)), min_size=2, max_size=6))
 
@@ -216,8 +219,6 @@ def tables(draw):
         quoted = ['"' + c.replace('"', '""') + '"' if special.search(c) else c for c in cells]
         return (separator.join(quoted) if any(cells) else separator.join(['""'] * width)) + "\n"
 
-    shapes = ["whole", "whole", "long", "short", "unnamed"] if width > 1 else ["whole"]
-    shape = draw(st.sampled_from(shapes))
     if shape in ("short", "unnamed"):
         rows[0][-1] = "x"
         header = header[:-1]

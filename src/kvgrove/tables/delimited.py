@@ -11,7 +11,7 @@ from typing import IO
 from kvgrove.errors import InvalidRequest
 from kvgrove.tables.grid import BOM, read_grid
 from kvgrove.tables.header import SAMPLE_LINES, find_header
-from kvgrove.tables.reading import Line, PlacedRows, Reading
+from kvgrove.tables.reading import Line, PlacedRows, TableReading
 
 _SEPARATORS = ("\t", ";", "|", ",")  # The rarest in ordinary text comes first, and wins a tie.
 _NO_SEPARATOR = "\x1f"  # For a table of one column, whose cells may hold any of the others.
@@ -29,7 +29,7 @@ class _Dialect:
     quotes: bool
 
 
-def read_delimited(file: IO[str], reading: Reading) -> tuple[list[str], PlacedRows]:
+def read_delimited(file: IO[str], reading: TableReading) -> tuple[list[str], PlacedRows]:
     """Return the columns, and each row with its place."""
     csv.field_size_limit(2**31 - 1)  # The default refuses a cell that holds a long document.
     sample = list(islice(file, (reading.header_line or 0) + SAMPLE_LINES))
@@ -44,7 +44,7 @@ def read_delimited(file: IO[str], reading: Reading) -> tuple[list[str], PlacedRo
     return read_grid(lambda kinds: _lines(file, reading, dialect, kinds), titles, reading, remedy)
 
 
-def _find_dialect(sample: list[str], reading: Reading) -> _Dialect:
+def _find_dialect(sample: list[str], reading: TableReading) -> _Dialect:
     number = reading.header_line
     if number is None:
         number = find_header(_split_sample(sample, _best_separator(sample, _SEPARATORS)), reading)
@@ -107,7 +107,7 @@ def _split_sample(sample: Sequence[str], separator: str) -> list[Line]:
 
 
 def _lines(
-    file: IO[str], reading: Reading, dialect: _Dialect, skipped: Counter[str]
+    file: IO[str], reading: TableReading, dialect: _Dialect, skipped: Counter[str]
 ) -> Iterator[Line]:
     """Yield the header and the lines below it, but for empty ones and Markdown's decorations."""
     header, follows_header, trusts_quotes = None, False, bool(reading.quotes)
@@ -146,7 +146,7 @@ def _may_join_cells(lines: list[str], cells: list[str], dialect: _Dialect, width
 
 
 def _split(
-    file: IO[str], reading: Reading, dialect: _Dialect
+    file: IO[str], reading: TableReading, dialect: _Dialect
 ) -> Iterator[tuple[int, list[str], list[str]]]:
     """Yield the first line number, the lines and the cells of each row, from the header on."""
     file.seek(0)

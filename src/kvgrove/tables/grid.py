@@ -8,7 +8,7 @@ from typing import Any
 
 from kvgrove.errors import InvalidRequest
 from kvgrove.tables.columns import require_columns
-from kvgrove.tables.reading import Line, PlacedRows, Reading
+from kvgrove.tables.reading import Line, PlacedRows, TableReading
 
 BOM = "\ufeff"
 
@@ -16,7 +16,7 @@ BOM = "\ufeff"
 def read_grid(
     lines: Callable[[Counter[str]], Iterator[Line]],
     titles: Sequence[Sequence[Any]],
-    reading: Reading,
+    reading: TableReading,
     remedy: str,
     *,
     empty: str | None = "",
@@ -57,7 +57,7 @@ def read_grid(
 
 
 def _rows(
-    lines: Iterator[Line], header: list[str], titles: Sequence[Sequence[Any]], reading: Reading
+    lines: Iterator[Line], header: list[str], titles: Sequence[Sequence[Any]], reading: TableReading
 ) -> Iterator[Line]:
     """Leave out the header and the title of each file that was joined to the first."""
     names, known = _texts(header), [texts for texts in map(_texts, titles) if texts]
@@ -83,7 +83,7 @@ def _rows(
     yield from (_unmarked(row, reading) for row in held)
 
 
-def _without_title(rows: list[Line], titles: list[list[str]], reading: Reading) -> list[Line]:
+def _without_title(rows: list[Line], titles: list[list[str]], reading: TableReading) -> list[Line]:
     """Cut the title off the rows above a repeated header. Refuse a line that could be either."""
     start = max((index for index, row in enumerate(rows) if _begins_file(row)), default=len(rows))
     if {sum(map(bool, _texts(cells))) for _, cells in rows[start:]} == {1}:
@@ -108,7 +108,7 @@ def _begins_file(row: Line) -> bool:
     return str(row[1][0]).startswith(BOM)
 
 
-def _unmarked(row: Line, reading: Reading) -> Line:
+def _unmarked(row: Line, reading: TableReading) -> Line:
     if not _begins_file(row):
         return row
     line, (first, *others) = row

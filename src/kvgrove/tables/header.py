@@ -2,7 +2,7 @@
 
 The header is the first line with text. Lines of one cell above a wider line are skipped as a title
 only if the wider line is clearly the header: it has the wanted columns, or it has a name above a
-column of numbers.
+column of numbers. A line of two cells must then also follow an empty line.
 """
 
 import re
@@ -13,7 +13,7 @@ from kvgrove.errors import InvalidRequest
 from kvgrove.labels.cells import as_text
 from kvgrove.labels.columns import loose
 from kvgrove.tables.columns import require_columns
-from kvgrove.tables.reading import Line, Reading
+from kvgrove.tables.reading import Line, TableReading
 
 SAMPLE_LINES = 70
 
@@ -33,7 +33,7 @@ class _TextLine(NamedTuple):
         return any(map(_NUMBER.fullmatch, self.cells))
 
 
-def find_header(sample: Sequence[Line], reading: Reading) -> int:
+def find_header(sample: Sequence[Line], reading: TableReading) -> int:
     """Return the number of the header's line, given the first lines of a file."""
     spelled = (_TextLine(n, [as_text(cell).strip() for cell in cells]) for n, cells in sample)
     lines = [line for line in spelled if line.width]
@@ -44,7 +44,7 @@ def find_header(sample: Sequence[Line], reading: Reading) -> int:
     return choose(lines, below_title, reading).number
 
 
-def _choose_by_names(lines: list[_TextLine], below_title: int, reading: Reading) -> _TextLine:
+def _choose_by_names(lines: list[_TextLine], below_title: int, reading: TableReading) -> _TextLine:
     first, wide, wanted = lines[0], lines[below_title], set(map(loose, reading.fields))
     candidates = [line for line in lines if wanted <= set(map(loose, line.cells))]
     if below_title and first in candidates and wide in candidates:
@@ -60,9 +60,11 @@ def _choose_by_names(lines: list[_TextLine], below_title: int, reading: Reading)
     return header
 
 
-def _choose_by_shape(lines: list[_TextLine], below_title: int, reading: Reading) -> _TextLine:
+def _choose_by_shape(lines: list[_TextLine], below_title: int, reading: TableReading) -> _TextLine:
     first, wide = lines[0], lines[below_title]
-    if below_title and _has_name_above_numbers(lines[below_title:]):
+    # One cell directly above two could also be a header that lacks a name.
+    is_set_apart = wide.width > 2 or wide.number > lines[below_title - 1].number + 1
+    if below_title and is_set_apart and _has_name_above_numbers(lines[below_title:]):
         return wide
     heads_an_index = not first.cells[0] and _NUMBER.fullmatch(wide.cells[0])  # As pandas writes.
     if below_title and _are_mostly_wide(lines[1:]) and not heads_an_index:
@@ -98,7 +100,7 @@ def _are_mostly_wide(lines: list[_TextLine]) -> bool:
     return 2 * sum(line.width > 1 for line in lines) > len(lines)
 
 
-def _ambiguous(reading: Reading, first: _TextLine, second: _TextLine) -> InvalidRequest:
+def _ambiguous(reading: TableReading, first: _TextLine, second: _TextLine) -> InvalidRequest:
     return InvalidRequest(
         f"{reading.name}: both line {first.number} and line {second.number} could be the header. "
         "Say which with --header-line N."

@@ -8,14 +8,14 @@ from typing import IO, Any
 from kvgrove.errors import InvalidRequest
 from kvgrove.tables.columns import find_column
 from kvgrove.tables.grid import BOM
-from kvgrove.tables.reading import PlacedRows, Reading
+from kvgrove.tables.reading import PlacedRows, TableReading
 from kvgrove.tables.text_files import parse_json
 
 _LINE_SUFFIXES = (".jsonl", ".ndjson")
 _JSON_LINE = re.compile(r'\s*(\[\s*)?(\{\s*"[^"]|[{[]\s*$)')
 
 
-def is_json(file: IO[str], reading: Reading) -> bool:
+def is_json(file: IO[str], reading: TableReading) -> bool:
     """Tell JSON from a table: by the suffix if it names a format, else by the first character."""
     suffix, lines = PurePath(reading.name).suffix.lower(), _first_lines(file, 5)
     if suffix in (".json", *_LINE_SUFFIXES):
@@ -30,7 +30,7 @@ def is_json(file: IO[str], reading: Reading) -> bool:
     return False
 
 
-def read_json_records(file: IO[str], reading: Reading) -> PlacedRows:
+def read_json_records(file: IO[str], reading: TableReading) -> PlacedRows:
     """Yield each record with its place."""
     first, *others = _first_lines(file, 2)
     is_named_so = reading.name.lower().endswith(_LINE_SUFFIXES)
@@ -45,7 +45,7 @@ def _first_lines(file: IO[str], count: int) -> list[str]:
     return lines
 
 
-def _lines(file: IO[str], reading: Reading) -> PlacedRows:
+def _lines(file: IO[str], reading: TableReading) -> PlacedRows:
     for number, line in enumerate(file, 1):
         if line := line.removeprefix(BOM).rstrip():  # Each of several joined files may have a mark.
             yield _checked(reading.place(number), parse_json(line, reading.name, number))
@@ -53,7 +53,7 @@ def _lines(file: IO[str], reading: Reading) -> PlacedRows:
             reading.skipped["empty"] += 1
 
 
-def _document(text: str, reading: Reading) -> PlacedRows:
+def _document(text: str, reading: TableReading) -> PlacedRows:
     name, document = reading.name, parse_json(text, reading.name)
     if isinstance(document, dict):
         wanted = [key for field in reading.fields if (key := find_column(field, document, name))]

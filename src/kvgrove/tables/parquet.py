@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -12,9 +13,10 @@ import pyarrow.parquet as pq
 
 from kvgrove.errors import InvalidRequest
 from kvgrove.labels.cells import as_text
+from kvgrove.labels.columns import AddedColumn
 from kvgrove.labels.records import frame_rows
 from kvgrove.tables.columns import require_columns
-from kvgrove.tables.reading import PlacedRows, Reading
+from kvgrove.tables.reading import PlacedRows, TableReading
 
 _BATCH_ROWS, _GROUP_BYTES = 256, 8 << 20
 _TYPES = {
@@ -29,7 +31,7 @@ _TYPES = {
 }
 
 
-def read_parquet(file: IO[bytes], reading: Reading) -> tuple[list[str], PlacedRows]:
+def read_parquet(file: IO[bytes], reading: TableReading) -> tuple[list[str], PlacedRows]:
     """Return the columns, and each row with its place."""
     try:
         parquet = _open(file)
@@ -76,6 +78,17 @@ def infer_schema(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> A
         return _TYPES.get(frozenset(kinds[column]), pa.string()) if fits else pa.string()
 
     return pa.schema([(_valid(column), type_of(column)) for column in columns])
+
+
+def added_schema(added: Sequence[AddedColumn]) -> Any:
+    """Return the types of the new columns. A list of texts stays a list."""
+    fields = []
+    for column in added:
+        examples = column.examples()
+        (field,) = infer_schema([column.name], ({column.name: value} for value in examples))
+        is_texts = isinstance(examples[0], list) and all(isinstance(x, str) for x in examples[0])
+        fields.append(field.with_type(pa.list_(pa.string())) if is_texts else field)
+    return pa.schema(fields)
 
 
 def as_batches(schema: Any, rows: Iterator[Sequence[Any]]) -> Iterator[Any]:
@@ -139,7 +152,7 @@ def _batches(file: IO[bytes]) -> Iterator[Any]:
     yield from _open(file).iter_batches(_BATCH_ROWS, use_threads=False)
 
 
-def _values(column: Any, reading: Reading) -> list[Any]:
+def _values(column: Any, reading: TableReading) -> list[Any]:
     if getattr(column.type, "unit", None) == "ns":  # Python's times end at microseconds.
         if pa.types.is_timestamp(column.type):
             coarse = pa.timestamp("us", column.type.tz)
@@ -162,8 +175,16 @@ def _batch(schema: Any, rows: Sequence[Sequence[Any]]) -> Any:
     for field, cells in zip(schema, zip(*rows, strict=True), strict=True):
         if field.type == pa.string():
             cells = tuple(None if cell is None else _valid(as_text(cell)) for cell in cells)
+        elif field.type == pa.int64() and not all(map(_fits_int64, cells)):
+            doubt = "has a number too long for Parquet, which is left empty. Write .jsonl"
+            warnings.warn(f"The column {field.name!r} {doubt}.", stacklevel=1)
+            cells = tuple(cell if _fits_int64(cell) else None for cell in cells)
         columns.append(pa.array(cells, field.type))
     return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def _fits_int64(number: int | None) -> bool:
+    return abs(number or 0) < 2**63  # The model writes after the column's type is chosen.
 
 
 def _valid(text: str) -> str:

@@ -21,7 +21,7 @@ class Appearance:
 
 
 @dataclass(frozen=True)
-class Reading:
+class TableReading:
     """How the user wants a file to be read. The reader fills in `skipped` and `appearance`."""
 
     name: str

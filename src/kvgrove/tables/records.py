@@ -16,7 +16,7 @@ from kvgrove.tables.binary_formats import binary_format
 from kvgrove.tables.columns import find_column, require_columns
 from kvgrove.tables.delimited import read_delimited
 from kvgrove.tables.json_records import is_json, read_json_records
-from kvgrove.tables.reading import Appearance, PlacedRows, Reading
+from kvgrove.tables.reading import Appearance, PlacedRows, TableReading
 from kvgrove.tables.scratch import scratch_copy, scratch_file
 from kvgrove.tables.text_files import as_text_file, file_name, open_bytes
 
@@ -87,7 +87,7 @@ def open_records(
     allow_gaps: bool = False,
 ) -> Iterator[InputTable]:
     """Read all of `path`. Each field needs a column, in every record unless `allow_gaps`."""
-    reading = Reading(file_name(path), fields, header_line, quotes, stored_cells_only)
+    reading = TableReading(file_name(path), fields, header_line, quotes, stored_cells_only)
     with ExitStack() as kept:
         with ExitStack() as source:
             raw, parquet = source.enter_context(open_bytes(path)), None
@@ -115,7 +115,7 @@ def stored_text(value: object) -> str:
     return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else str(value)
 
 
-def _read_text(file: IO[str], reading: Reading) -> tuple[list[str], PlacedRows]:
+def _read_text(file: IO[str], reading: TableReading) -> tuple[list[str], PlacedRows]:
     if not any(re.search(r"[^\s,;|]", line) for line in file):
         raise InvalidRequest(
             f"{reading.name} is empty. It needs a header and rows, or JSON records."
@@ -127,7 +127,7 @@ def _read_text(file: IO[str], reading: Reading) -> tuple[list[str], PlacedRows]:
 
 
 def _keep(
-    header: list[str], rows: PlacedRows, copy: IO[bytes], reading: Reading, allow_gaps: bool
+    header: list[str], rows: PlacedRows, copy: IO[bytes], reading: TableReading, allow_gaps: bool
 ) -> InputTable:
     """Copy the records, and check that they have the fields."""
     fields, digest, count, gap = reading.fields, hashlib.sha256(), 0, None
@@ -154,7 +154,7 @@ def _keep(
     return InputTable(list(columns), count, digest.hexdigest(), skipped, reading.appearance, copy)
 
 
-def _skipped(reading: Reading) -> str:
+def _skipped(reading: TableReading) -> str:
     total = reading.skipped.total()
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in reading.skipped.items() if count)
     return kinds and f"Skipped {counted(total, 'line')} of {reading.name}: {kinds}."

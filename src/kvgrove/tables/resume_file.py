@@ -23,7 +23,7 @@ class Provenance:
 
     made_from: Mapping[str, Any]  # By the name of an input or a flag. A flag not given is absent.
     calibration: dict[str, list[float]] | None = None
-    stored_cells_only: bool = False  # How the input was read. See `Reading`.
+    stored_cells_only: bool = False  # How the input was read. See `TableReading`.
     stamp: int = IDENTITY_VERSION  # The recipe of the model's hash and of the prompts.
 
     @property

@@ -28,12 +28,11 @@ class WholeOutput:
             placed = ((record.place, record.cells) for record in records)
             check_fits(path.name, [*records.columns, *self.added], records.count, placed)
             return
-        from kvgrove.tables.parquet import infer_schema
+        from kvgrove.tables.parquet import added_schema, infer_schema
 
         cells = () if records.parquet else (record.cells for record in records)
         self._schema = infer_schema(records.columns, cells)
-        examples = ({column.name: value} for column in added for value in column.examples())
-        self._added_schema = infer_schema(self.added, examples)
+        self._added_schema = added_schema(added)
 
     def publish(self, journal: ResumeFile) -> None:
         """Replace the output with one that has all the rows of the journal."""

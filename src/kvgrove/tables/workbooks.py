@@ -21,7 +21,7 @@ from kvgrove.labels.cells import as_text
 from kvgrove.labels.columns import loose
 from kvgrove.tables.grid import read_grid
 from kvgrove.tables.header import SAMPLE_LINES, find_header
-from kvgrove.tables.reading import Line, PlacedRows, Reading
+from kvgrove.tables.reading import Line, PlacedRows, TableReading
 from kvgrove.tables.workbook_output import MOST_COLUMNS
 
 _ESCAPED = re.compile(r"_x(00[01][0-9a-fA-F]|005[fF])_")  # A character that XML cannot hold.
@@ -38,7 +38,7 @@ class _SheetView:
     merged: dict[int, dict[int, int]] = field(default_factory=dict)  # Top row, column: bottom row.
 
 
-def read_workbook(file: IO[bytes], reading: Reading) -> tuple[list[str], PlacedRows]:
+def read_workbook(file: IO[bytes], reading: TableReading) -> tuple[list[str], PlacedRows]:
     """Return the columns, and each row with its place. Cells keep their types."""
     _refuse_strict_format(file, reading.name)
     sheet = _choose_sheet(file, reading)
@@ -72,7 +72,7 @@ def _refuse_strict_format(file: IO[bytes], name: str) -> None:
         )
 
 
-def _choose_sheet(file: IO[bytes], reading: Reading) -> Any:
+def _choose_sheet(file: IO[bytes], reading: TableReading) -> Any:
     """Return the first visible sheet that is no cover page, and warn of others that have text."""
     name, wanted = reading.name, set(map(loose, reading.fields))
 
@@ -115,7 +115,7 @@ def _read_view(sheet: Any, name: str) -> _SheetView:
     return view
 
 
-def _lines(sheet: Any, view: _SheetView, reading: Reading) -> Iterator[Line]:
+def _lines(sheet: Any, view: _SheetView, reading: TableReading) -> Iterator[Line]:
     """Yield every line. A merged cell's value stands in each of its rows that has other text."""
     merged: dict[int, tuple[int, Any]] = {}  # By column: the bottom row and the value.
     for number, cells in _stored_lines(sheet, reading):
@@ -129,7 +129,7 @@ def _lines(sheet: Any, view: _SheetView, reading: Reading) -> Iterator[Line]:
         yield number, cells
 
 
-def _stored_lines(sheet: Any, reading: Reading) -> Iterator[Line]:
+def _stored_lines(sheet: Any, reading: TableReading) -> Iterator[Line]:
     rows = enumerate(sheet.iter_rows(min_row=1, min_col=1), 1)
     while True:
         with _as_damage(reading.name):
@@ -146,7 +146,7 @@ def _has_text(cells: list[Any]) -> bool:
     return any(as_text(cell).strip() for cell in cells)
 
 
-def _value(cell: Any, reading: Reading) -> Any:
+def _value(cell: Any, reading: TableReading) -> Any:
     value = cell.value
     if isinstance(value, str):
         return _ESCAPED.sub(lambda escape: chr(int(escape[1], 16)), value)

@@ -35,7 +35,7 @@ class RunCounts:
         is_empty = is_blank and has_no_subject and not failed
         values = {} if failed or is_empty else {name: cells[name] for name in self._names}
         known = {name: float(prob) for name, prob in probs.items() if _is_probability(prob)}
-        self.report.add_written(values, known, self._for_report(record))
+        self.report.add_written(values, known, self._for_report(record), is_empty)
 
     def start(self) -> None:
         self._pace = Pace()

@@ -21,7 +21,8 @@ from kvgrove.errors import InvalidRequest
 from kvgrove.frontend import AskTask, Task
 from kvgrove.labels.cells import counted
 from kvgrove.labels.columns import AddedColumn, added_columns
-from kvgrove.labels.templates.parse import Choice
+from kvgrove.labels.fit.classifier import ask_task
+from kvgrove.labels.templates.parse import Choice, MultipleChoice
 from kvgrove.tables.columns import find_column
 from kvgrove.tables.output_file import OutputFile, Take, appending
 from kvgrove.tables.reading import Appearance
@@ -109,7 +110,8 @@ class LabelRun:
         if isinstance(task, AskTask):
             shown = subject_columns(task.columns, gold, records, self._rows_name)
             records = records.showing(shown, by_column=task.columns is None)
-            task = AskTask(task.questions, task.instructions, shown or None)
+            questions, instructions = self.task_file.questions, task.instructions or None
+            task = ask_task(questions, instructions, shown or None, task.overflow)
             made_from["columns that the model sees"] = digest(shown)
         elif golden := [column for column in task.columns if is_gold(column, gold, records)]:
             doubt = "so its accuracy means little. Take it out of the template"
@@ -129,10 +131,15 @@ class LabelRun:
     def _flag_hashes(self) -> dict[str, str]:
         """Describe the flags that change the output, so that --resume can compare them."""
         hashes, table, keywords = {}, self.table, self.flags.keywords
-        for name, is_set in (("--calibrate", table.calibrate), ("--all-probs", table.all_probs)):
-            if is_set and not any(isinstance(slot, Choice) for slot in self.task_file.task.slots):
-                raise InvalidRequest(f"{name} needs a slot or a question with options.")
-            hashes |= {name: "on"} if is_set else {}
+        slots = self.task_file.task.slots
+        if table.calibrate:
+            if not any(isinstance(slot, Choice) for slot in slots):
+                raise InvalidRequest("--calibrate needs a slot or question that picks one option.")
+            hashes["--calibrate"] = "on"
+        if table.all_probs:
+            if not any(isinstance(slot, Choice | MultipleChoice) for slot in slots):
+                raise InvalidRequest("--all-probs needs a slot or question with options.")
+            hashes["--all-probs"] = "on"
         if chat_template := keywords.get("chat_template"):
             hashes["--chat-template"] = digest(read_text(str(chat_template)))
         if today := keywords.get("today"):

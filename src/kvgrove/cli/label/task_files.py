@@ -1,4 +1,4 @@
-"""Read what `kvgrove fill` and `ask` put to each row: a template, or a file of questions."""
+"""Read what the commands put to each row: a template, questions or a classifier."""
 
 import csv
 import hashlib
@@ -7,10 +7,13 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from kvgrove import Question
+from kvgrove import Classifier, Question
 from kvgrove.errors import InvalidRequest
-from kvgrove.frontend import AskTask, FillTask, Task
-from kvgrove.labels.templates.parse import parse_options
+from kvgrove.frontend import FillTask, Task
+from kvgrove.labels.fit.classifier import ask_task
+from kvgrove.labels.fit.file import is_classifier_file
+from kvgrove.labels.fit.task import ClassifierTask
+from kvgrove.labels.questions import question_from_json
 from kvgrove.tables.text_files import STDIN, parse_json, read_json, read_text
 
 _EXAMPLE = '{"refund": "Is it a refund?", "team": {"text": "Who?", "options": ["sales", "legal"]}}'
@@ -18,11 +21,12 @@ _EXAMPLE = '{"refund": "Is it a refund?", "team": {"text": "Who?", "options": ["
 
 @dataclass(frozen=True)
 class TaskFile:
-    """A template or questions, and the file that they came from."""
+    """A task, and the file that it came from."""
 
     path: str
     task: Task
     made_from: dict[str, str]  # Hashes, for `--resume`.
+    questions: dict[str, Question] | Classifier | None = None
 
 
 def read_template(path: str, rows_path: str) -> TaskFile:
@@ -46,9 +50,20 @@ def read_template(path: str, rows_path: str) -> TaskFile:
 
 
 def read_questions(
-    path: str, rows_path: str, columns: str | None, instructions: str | None
+    path: str,
+    rows_path: str,
+    columns: str | None,
+    instructions: str | None,
+    overflow: str = "error",
 ) -> TaskFile:
+    """Read the first argument of `ask` or `fit`, which holds questions or a classifier."""
     _check_stdin(path, rows_path, "QUESTIONS")
+    names = None if columns is None else _column_names(columns)
+    if is_classifier_file(path) or path.lower().endswith(".safetensors"):
+        classifier = Classifier.load(path)
+        task = ask_task(classifier, instructions, names, overflow)
+        assert isinstance(task, ClassifierTask)
+        return TaskFile(path, task, {"classifier": task.digest}, classifier)
     try:
         source = parse_json(path, "QUESTIONS") if _is_inline(path) else read_json(path)
     except InvalidRequest as error:
@@ -58,37 +73,17 @@ def read_questions(
     questions = {}
     for name, given in source.items():
         try:
-            questions[name] = _question(given)
+            questions[name] = question_from_json(given)
         except InvalidRequest as error:
             raise InvalidRequest(f"The question {name!r}: {str(error).rstrip('.')}.") from None
     made_from = {"questions": digest(source)}
     if instructions:
         made_from["--instructions"] = digest(instructions)
-    names = None if columns is None else _column_names(columns)
-    return TaskFile(path, AskTask(questions, instructions, names), made_from)
+    return TaskFile(path, ask_task(questions, instructions, names, overflow), made_from, questions)
 
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
-
-def _question(given: object) -> Question:
-    if isinstance(given, str):
-        return Question(given)
-    if not isinstance(given, dict):
-        raise InvalidRequest('write it as a text, or as {"text": "...", "options": [...]}')
-    if unknown := [key for key in given if key not in ("text", "options", "ordered")]:
-        raise InvalidRequest(f'{unknown[0]!r} is none of "text", "options" and "ordered"')
-    if "text" not in given:
-        raise InvalidRequest('it needs a "text"')
-    options = given.get("options")
-    if isinstance(options, str):
-        options = parse_options(options)
-    if isinstance(options, list) and not all(isinstance(o, str | int | float) for o in options):
-        raise InvalidRequest("each option must be a text, a number, true or false")
-    if isinstance(options, tuple | list | dict | range) and len(options) < 2:
-        raise InvalidRequest('it needs two options or more, as in ["a", "b"] or "1..5"')
-    return Question(given["text"], options, ordered=given.get("ordered", False))
 
 
 def _column_names(text: str) -> list[str]:
