@@ -98,11 +98,11 @@ def test_a_real_mixture_of_experts(new_engine):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("name", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"])
 def test_real_weights_of_other_families(new_engine, name):
-    """SmolLM3-3B needs 13 GB in float32."""
+    """SmolLM3-3B needs 8 GB."""
     from huggingface_hub import snapshot_download
 
     folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
-    reference = Reference(folder, natural_ids(folder, 200))
+    reference = Reference(folder, natural_ids(folder, 200), by_layer=True)
 
     found = agreement(new_engine(folder, threads=2, backend="native"), reference)
 

@@ -30,16 +30,22 @@ def log_softmax(logits):
 
 
 class Reference:
-    """A model as transformers runs it on `ids`."""
+    """A model as transformers runs it on `ids`.
 
-    def __init__(self, folder, ids, rope_scaling=None):
+    With `by_layer`, a bf16 model is widened one layer at a time, which halves the memory.
+    """
+
+    def __init__(self, folder, ids, rope_scaling=None, by_layer=False):
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM
 
         config = AutoConfig.from_pretrained(folder)
         if rope_scaling:
             config.rope_parameters = {**config.rope_parameters, **rope_scaling}
-        model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
+        dtype = torch.bfloat16 if by_layer else torch.float32
+        model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=dtype)
+        if by_layer:
+            _widen_by_layer(model)
         self.ids = ids
         self._head = model.lm_head.weight.detach().numpy()
 
@@ -74,6 +80,20 @@ def agreement(engine, reference):
         kl.append((np.exp(theirs) * (theirs - ours)).sum(axis=-1))
         same_top.append(ours.argmax(axis=-1) == theirs.argmax(axis=-1))
     return Agreement(np.concatenate(kl), np.concatenate(same_top))
+
+
+def _widen_by_layer(model):
+    def widen(layer, *_):
+        layer.float()
+
+    def drop(layer, *_):
+        layer.to("meta")
+
+    for module in (model.model.embed_tokens, model.model.norm, model.lm_head):
+        widen(module)
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(widen)
+        layer.register_forward_hook(drop)
 
 
 def _content_key(folder, ids, rope_scaling):
