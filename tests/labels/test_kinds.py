@@ -84,6 +84,7 @@ def test_each_of_multiple_options_has_the_probability_of_its_own_yes_or_no(engin
         (str, '" Acme "', "Acme"),
         (str, '""', None),
         (str, "null", None),
+        (str, '"null"', None),
         (str, '"Dr. Okafor"', None),  # It stands in the prompt's examples, and not in the text.
         (int, "-12", -12),
         (int, "0", 0),
@@ -206,7 +207,7 @@ def test_a_rows_context_takes_further_questions(engine):
 @pytest.mark.parametrize(
     ("kind", "joint"),
     [
-        ("document", "\n\n<|im_start|>user\n"),
+        ("document", "\n\n"),
         ("closed chat", "<|im_start|>user\n"),
         ("open reply", "<|im_end|>\n<|im_start|>user\n"),
     ],

@@ -231,8 +231,8 @@ class _WrittenValue(Asker):
             return json.loads(text)
         if self.question._schema is None:
             value = json.loads(text)["answer"]
-            value = value.strip() or None if isinstance(value, str) else value
-            return None if value is None else kind(value)
+            value = value.strip() if isinstance(value, str) else value
+            return None if value in (None, "", "null") else kind(value)
         try:
             return kind.model_validate_json(text)
         except ValueError as error:  # A validator of the class can ask for more than its schema.

@@ -154,7 +154,7 @@ class _QuestionsForm(Form):
             lead = self._lead(asker, draft, joint)
             prompts = [(lead + ending)._prompt for ending in asker.endings]
             if joint is not None or asker.head is self.head:
-                shared.append(shared_length(tokens, prompts[0].tokens))  # The last may change.
+                shared.append(shared_length(tokens, prompts[0].tokens))  # Its end may change.
             try:
                 asked.append(asker.stages(prompts))
             except ContextOverflow as error:
@@ -176,9 +176,8 @@ class _QuestionsForm(Form):
 
     def _notes(self, preface: str) -> str:
         """Join the instructions and a question's preface, each as a paragraph."""
-        return Marked.whole(
-            "".join(f"{text}\n\n" for text in (self._task.instructions, preface) if text)
-        )
+        paragraphs = (f"{text}\n\n" for text in (self._task.instructions, preface) if text)
+        return Marked.whole("".join(paragraphs))
 
     def _head(self, preface: str, subject: str) -> Context:
         text = self._frame.before + self._notes(preface) + Marked.whole("Text:")
@@ -199,7 +198,7 @@ class _QuestionsForm(Form):
         transcript.check_fits(self.instance.context_size, "The subject", _TRUNCATE)
 
     def _open_context(self, draft: Draft, given: Context) -> None:
-        """The questions go on from the context itself, so its cached state is used."""
+        """Open a row whose questions go on from the context itself, and so use its cached state."""
         context = new_context(self.instance, given, prefill=False, scope=self._scope)
         if self._task.overflow == "truncate":
             joint = self.instance.tokenizer.encode(self._frame.joint(context))
@@ -214,10 +213,9 @@ class _QuestionsForm(Form):
             # After the subject, an example would be taken for the text that the question is about.
             preface = preface_of(asker.question, with_examples=False)
             return draft.context + (joint + self._notes(preface))
-        subject = (
-            draft.context if asker.head is self.head else asker.head + Marked.whole(draft.subject)
-        )
-        return subject + "\n\n"
+        if asker.head is self.head:
+            return draft.context + "\n\n"
+        return asker.head + Marked.whole(f"{draft.subject}\n\n")
 
 
 def _read_columns(given: Any) -> tuple[Any, ...]:

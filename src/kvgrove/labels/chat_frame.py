@@ -55,17 +55,15 @@ class ChatFrame:
         """Return the text that leads from the end of `context` into a message of the user."""
         if not self.is_chat:
             return "\n\n"
-        text, opening = context.text, self.instance.tokenizer.opening
+        text = context.text
         user_end = self._render([_USER], add_generation_prompt=False).rpartition(_QUESTION)[2]
         history = self._render([_USER, _ASSISTANT, _USER])
         between = history.partition(_ANSWER)[2].rpartition(_QUESTION)[0]
         user_start = between.removeprefix(user_end)
-        ended = text.rfind(user_end.strip()) if user_end.strip() else -1
-        is_first = bool(self.before) and text.startswith(self.before) and ended < len(self.before)
-        if is_first or text.rfind(user_start) > ended:  # It ends inside a message of the user.
+        skipped = len(self.before) if text.startswith(self.before) else 0
+        ended = text.rfind(user_end.strip(), skipped) if user_end.strip() else -1
+        if ended < 0 or text.rfind(user_start) > ended:  # A document, or a message that is open.
             return "\n\n"
-        if ended < 0:  # It is a document, and no chat.
-            return "\n\n" + self.before.removeprefix(context._instance.tokenizer.show(opening))
         return user_start if text.endswith(user_end) else between
 
     @cached_property

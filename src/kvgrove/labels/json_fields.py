@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from kvgrove.chat.replies.tools import referred
@@ -11,7 +12,7 @@ _Json = dict[str, Any]
 
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool}
 _NAMES = {"string": "text", "integer": "whole number", "boolean": "true or false"}
-_DEEPEST = 4  # Levels that the model is shown. A schema may contain itself.
+_DEEPEST, _MOST_LINES = 4, 1000  # What the model is shown of a schema, which may contain itself.
 
 
 def is_pydantic_class(value: object) -> bool:
@@ -46,7 +47,7 @@ def field_types(given: Any) -> dict[str, type]:
 
 def describe(schema: _Json) -> str:
     """Tell the model what to write, with a line for each field."""
-    lines = list(_lines(schema, schema, 0))
+    lines = list(islice(_lines(schema, schema, 0), _MOST_LINES))
     if "object" not in _types(schema, schema):
         return "\n".join([f"Answer in JSON, as {_kind(schema, schema, 0)}.", *lines])
     return "\n".join(["Answer in JSON, with these fields:", *lines])
@@ -60,16 +61,15 @@ def _lines(root: _Json, part: Any, depth: int) -> Iterator[str]:
             yield f"{line}: {note}" if note else line
             yield from _lines(root, field, depth + 1)
         for item in _alternatives(root, choice.get("items")):
-            yield from _lines(root, item, depth) if _fields(item) else ()
+            yield from _lines(root, item, depth) if _fields(item) and not _fields(choice) else ()
 
 
 def _kind(root: _Json, part: Any, depth: int) -> str:
     """Name what a schema allows, such as "number, optional"."""
     names: list[str] = []
     for choice in _alternatives(root, part):
-        if isinstance(
-            values := [choice["const"]] if "const" in choice else choice.get("enum"), list
-        ):
+        values = [choice["const"]] if "const" in choice else choice.get("enum")
+        if isinstance(values, list):
             names += (json.dumps(value, ensure_ascii=False) for value in values)
         elif "items" in choice and depth < _DEEPEST:
             names.append(f"list of {_kind(root, choice['items'], depth + 1)}")
@@ -94,7 +94,8 @@ def _alternatives(root: _Json, part: Any) -> Iterator[_Json]:
         kinds = choice.get("type")
         if kinds is None:
             yield choice
-        for kind in kinds if isinstance(kinds, list) else [kinds] * (kinds is not None):
+            continue
+        for kind in kinds if isinstance(kinds, list) else [kinds]:
             yield {"type": "null"} if kind == "null" else choice | {"type": str(kind)}
 
 

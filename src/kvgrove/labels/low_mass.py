@@ -1,4 +1,4 @@
-"""One warning for each slot whose options the model did not want, over all the rows of a run."""
+"""Warns once in a run for each slot whose options got little of the model's probability."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping

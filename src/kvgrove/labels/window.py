@@ -1,6 +1,7 @@
-"""Keeps a window of rows in flight. Each goes on to its next slot as soon as it can.
+"""Computes a few dozen rows at a time. Each row goes on to its next slot as soon as it can.
 
-It runs on the caller's thread, while rows are being taken. The engine's loop only reports works.
+This code runs on the caller's thread, while the caller takes rows. The engine's loop only tells it
+which works have ended.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from kvgrove.system import SimpleQueue
 # The window grows from the first size to the last: the first rows come soon, the rest cheaply.
 FIRST_ROWS, MOST_ROWS = 8, 64
 _WORKS_A_ROW = 4
-_MOST_TOKENS = 1 << 20  # In the works in flight, each of which has a copy of its own.
+_MOST_TOKENS = 1 << 20  # Over the works in flight, since each holds its own copy of its tokens.
 
 
 @dataclass(eq=False)
@@ -37,7 +38,7 @@ class _RowInFlight:
 
 
 class Window:
-    """Completes a draft for each record, and gives them in the records' order."""
+    """Completes a draft for each record, and yields the drafts in the records' order."""
 
     def __init__(
         self,
@@ -60,13 +61,11 @@ class Window:
         self._previous: tuple[int, ...] | None = None  # The opening of the last good row.
         self._failure: Exception | None = None
         # Half of the memory, so that no row is evicted between two of its slots.
-        capacity = (
-            self._instance.loop.budget.limit // self._instance.tree.whole_page_bytes * PAGE_SIZE
-        )
-        self._room = capacity // 2
+        pages = self._instance.loop.budget.limit // self._instance.tree.whole_page_bytes
+        self._room = pages * PAGE_SIZE // 2
 
     def drafts(self, records: Iterable[Any]) -> Generator[Draft, None, None]:
-        """Records are read as drafts are taken. If they raise, the rows before still come."""
+        """Yield the drafts. If reading a record raises, the drafts before it still come."""
         source = self._read(records)
         try:
             while True:
@@ -118,10 +117,8 @@ class Window:
                 continue
             stage, work = drawn
             if not isinstance(work, Prefill):
-                work.wants_snapshot, flight.draft.wants_snapshot = (
-                    flight.draft.wants_snapshot,
-                    False,
-                )
+                work.wants_snapshot = flight.draft.wants_snapshot
+                flight.draft.wants_snapshot = False
             flight.running.add(work)
             self._running[work] = flight, stage, len(work.tokens)
             self._running_tokens += len(work.tokens)
@@ -133,7 +130,7 @@ class Window:
         try:
             if works:
                 self._instance.submit(works)
-        except ROW_ERRORS as error:  # One that can never fit stops them all, so find it.
+        except ROW_ERRORS as error:  # A work that can never fit stops them all, so find it.
             if len(works) == 1:
                 works[0].error = error
                 works[0].deliver()
@@ -170,7 +167,7 @@ class Window:
         yield from form.steps(draft, self._calibration, self._until)
 
     def _prefill_head(self, draft: Draft, tokens: tuple[int, ...]) -> None:
-        """A recurrent model can fork only where it has a snapshot, so leave one for all rows."""
+        """Compute the start of all rows first, so that a recurrent model has a snapshot there."""
         if len(tokens) < PAGE_SIZE:
             return
         work = Prefill(self._instance.tree, tokens, draft.context._prompt.scope)
