@@ -5,13 +5,12 @@ The sweep spends most stories on the variants that lead, and tests the leader on
 
 A result is only as good as its judge, so the judge is tested first. Believe none under about 3B
 parameters. SmolLM3-3B preferred all 12 sound stories to copies with a wrong ending. SmolLM2-135M,
-SmolLM2-360M and OLMo 2 1B each preferred 9, which luck can give too. So the default model is only a
-demonstration: it tells a story from a jumble of words, and little more.
+SmolLM2-360M and OLMo 2 1B preferred 8 or 9, which luck can give too. So the default model is only a
+demonstration: it tells a story from a jumble of words, and little more. Read the winner's stories.
 """
 
 import argparse
 import warnings
-from functools import partial
 from itertools import product
 
 from rate_stories import rate
@@ -61,13 +60,11 @@ def check_judge(judge: kvgrove.Engine) -> str:
     return "\n".join(lines)
 
 
-def measure(
-    judge: kvgrove.Engine, tokens: int, variant: kvgrove.Engine, topics: list[tuple[str, str]]
-) -> list[float]:
-    """The judge's rating of the variant's story on each topic."""
+def write(writer: kvgrove.Engine, topics: list[tuple[str, str]], tokens: int) -> list[str]:
     prompts = [f"A very short story about {hero} and {thing}:\nOnce," for hero, thing in topics]
-    replies = variant.generate(prompts, max_tokens=tokens, stop="\n")
-    return rate(judge, [f"Once,{reply.text}" for reply in replies])
+    return [
+        f"Once,{reply.text}" for reply in writer.generate(prompts, max_tokens=tokens, stop="\n")
+    ]
 
 
 if __name__ == "__main__":
@@ -81,16 +78,23 @@ if __name__ == "__main__":
     parser.add_argument("-o", "--output", default="layer_sweep.png")
     options = parser.parse_args()
 
-    # After a broken variant's story, the judge may expect no rating at all.
+    # After a spoiled story, the judge may expect no rating at all.
     warnings.simplefilter("ignore", kvgrove.LowMassWarning)
     topics = [(hero, thing) for thing, hero in product(THINGS, HEROES)][: options.stories]
     with kvgrove.load(options.model) as engine:
         print(check_judge(engine))
         candidates = kvgrove.layer_repeats(engine.layer_count, options.step)
-        rated = partial(measure, engine, options.tokens)
-        sweep = engine.sweep(candidates, rated, topics, resume=options.resume, progress=True)
+
+        def measure(variant: kvgrove.Engine, some: list[tuple[str, str]]) -> list[float]:
+            return rate(engine, write(variant, some, options.tokens))
+
+        sweep = engine.sweep(candidates, measure, topics, resume=options.resume, progress=True)
         print(sweep)
         sweep.plot(options.output)
         print(f"Wrote {options.output}")
-        if options.save and sweep.best is not None:
-            engine.variant(**candidates[sweep.best]).save(options.save)
+        if sweep.best is not None:
+            winner = engine.variant(**candidates[sweep.best])
+            for name, writer in {"Base": engine, "Winner": winner}.items():
+                print(f"{name}: {write(writer, topics[:1], options.tokens)[0]}")
+            if options.save:
+                winner.save(options.save)

@@ -108,6 +108,16 @@ def test_candidates_that_fail_are_listed_and_the_rest_go_on(engine, tmp_path):
     assert len(engine._instance.loop.runners) == 1  # Every variant was closed.
 
 
+def test_only_the_base_warns_of_a_low_mass(engine):
+    def measure(variant, items):
+        return [variant.score([5, 6], [1, 2]).probs[1]] * len(items)
+
+    with pytest.warns(kvgrove.LowMassWarning) as caught:
+        engine.sweep(FEW, measure, range(2))
+
+    assert len(caught) <= 2  # Its item of the search, and its held-out item.
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -107,6 +107,8 @@ def _read_model(checkpoint: Checkpoint, variant: Variant) -> ops.Model:
         raise _unsavable("comes from a GGUF file. Load the model's safetensors")
     if any(checkpoint.config.get(field) for field in ("quantization_config", "quantization")):
         raise _unsavable("comes from a quantised checkpoint. Load the model's float weights")
+    if any(name.endswith(".experts.gate_proj") for name in checkpoint.names):
+        raise _unsavable("has its experts in MLX's layout. Load the model's original weights")
     try:
         return build_model(checkpoint.config, distinct_names(checkpoint), variant.rope_scaling)
     except ModelError as error:

@@ -1,5 +1,6 @@
 """`Engine.sweep`: finds the best of many variants by successive halving, and tests the winner."""
 
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import combinations
@@ -9,6 +10,7 @@ import numpy as np
 
 from kvgrove.backends.base import Variant
 from kvgrove.calls.progress import with_bar
+from kvgrove.calls.scores import LowMassWarning
 from kvgrove.checkpoint.fingerprint import digest
 from kvgrove.checks import flag, is_ordered, refuse, unwrap, whole_number
 from kvgrove.errors import InvalidRequest
@@ -109,7 +111,10 @@ class _Scorer(Generic[E]):
     def try_scores(self, trial: Trial, keywords: Mapping[str, Any], part: range) -> list[float]:
         """A candidate's scores. If it fails, it gets none, and its trial keeps the error."""
         try:
-            return self.scores(self._instance.variant.changed(**keywords), part)
+            with warnings.catch_warnings():
+                # Hundreds of broken candidates would each warn. The base still does.
+                warnings.simplefilter("ignore", LowMassWarning)
+                return self.scores(self._instance.variant.changed(**keywords), part)
         except Exception as error:
             self._instance.check_open()
             trial.error = f"{type(error).__name__}: {error}"
