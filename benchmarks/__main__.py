@@ -9,18 +9,18 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines import ENGINES, OURS, PEERS, installed_version
-from benchmarks.engines.base import Cap
-from benchmarks.limits import least_work, measure_limits
-from benchmarks.machine import cpu_name
-from benchmarks.options import parser_with_model
-from benchmarks.results import Results
-from benchmarks.runner import ROOT, Runner
-from benchmarks.settings import BestSettings
-from benchmarks.summary import DISTURBING_LOAD, problems
-from benchmarks.table import report
-from benchmarks.text import natural_tokens
-from benchmarks.workloads import FULL, GROUPS, NAMES, QUICK, Job, make_jobs
+from benchmarks.common.machine import ROOT, cpu_name
+from benchmarks.common.options import parser_with_model
+from benchmarks.common.text import natural_tokens
+from benchmarks.common.workloads import FULL, GROUPS, NAMES, QUICK, Job, make_jobs
+from benchmarks.peers.engines import ENGINES, OURS, PEERS, installed_version
+from benchmarks.peers.engines.base import Cap
+from benchmarks.peers.limits import least_work, measure_limits
+from benchmarks.peers.results import Results
+from benchmarks.peers.runner import Runner
+from benchmarks.peers.settings import BestSettings
+from benchmarks.peers.summary import DISTURBING_LOAD, problems
+from benchmarks.peers.table import report
 from kvgrove.checkpoint import open_checkpoint
 from kvgrove.checkpoint.fingerprint import digest
 from kvgrove.errors import Error, ModelError

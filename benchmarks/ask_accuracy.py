@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import kvgrove
-from benchmarks.options import parser_with_model, positive
-from benchmarks.small import show
+from benchmarks.common.measuring import show
+from benchmarks.common.options import parser_with_model, positive
 from kvgrove import Question
 from kvgrove.frontend import AskTask, calibrate, run_task
 

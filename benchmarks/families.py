@@ -7,15 +7,13 @@ from itertools import islice
 from pathlib import Path
 
 import kvgrove
-from benchmarks.llama_tools import IK_SETTINGS, LlamaTools
-from benchmarks.machine import cpu_name
-from benchmarks.options import MODEL, parser_with_model, positive
+from benchmarks.common.machine import ROOT, cpu_name
+from benchmarks.common.measuring import markdown, ratios, spread, timed
+from benchmarks.common.options import MODEL, parser_with_model, positive
+from benchmarks.common.text import natural_tokens
+from benchmarks.common.workloads import FULL, QUICK, WARM_UP_PROMPT, WARM_UP_TOKENS, Tokens
+from benchmarks.peers.llama_tools import IK_SETTINGS, LlamaTools
 from benchmarks.quantized import check_memory
-from benchmarks.runner import ROOT
-from benchmarks.small import ratios, spread, timed
-from benchmarks.table import markdown
-from benchmarks.text import natural_tokens
-from benchmarks.workloads import FULL, QUICK, WARM_UP_PROMPT, WARM_UP_TOKENS, Tokens
 from kvgrove.checkpoint import open_checkpoint
 
 HYBRID = "random-qwen3.5-0.8b"

@@ -20,9 +20,9 @@ from itertools import islice
 from pathlib import Path
 
 import kvgrove
-from benchmarks.machine import cpu_name, peak_memory
-from benchmarks.small import timed
-from benchmarks.text import natural_tokens
+from benchmarks.common.machine import cpu_name, peak_memory
+from benchmarks.common.measuring import timed
+from benchmarks.common.text import natural_tokens
 from kvgrove import LowMassWarning
 from kvgrove.checkpoint import open_checkpoint
 from kvgrove.cli import main as run_command

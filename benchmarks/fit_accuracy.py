@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 
 import kvgrove
 from benchmarks.ask_accuracy import read_agnews, read_sst2
-from benchmarks.options import parser_with_model, positive
-from benchmarks.small import show
+from benchmarks.common.measuring import show
+from benchmarks.common.options import parser_with_model, positive
 from kvgrove import Question
 
 EMBEDDER = "sentence-transformers/all-mpnet-base-v2"

@@ -9,9 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 
 import kvgrove
-from benchmarks.machine import peak_memory
-from benchmarks.options import parser_with_model, positive
-from benchmarks.small import show, spread, text_for
+from benchmarks.common.machine import peak_memory
+from benchmarks.common.measuring import show, spread, text_for
+from benchmarks.common.options import parser_with_model, positive
 from kvgrove.checkpoint import open_checkpoint
 from kvgrove.checkpoint.folder import weights_files
 

@@ -12,11 +12,11 @@ import transformers
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from benchmarks.engines import kvgrove_driver, transformers_driver
-from benchmarks.engines.base import Driver, Setup
-from benchmarks.options import parser_with_model, positive
-from benchmarks.text import natural_tokens
-from benchmarks.workloads import FULL, NAMES, QUICK, Job, Tokens, make_jobs
+from benchmarks.common.options import parser_with_model, positive
+from benchmarks.common.text import natural_tokens
+from benchmarks.common.workloads import FULL, NAMES, QUICK, Job, Tokens, make_jobs
+from benchmarks.peers.engines import kvgrove_driver, transformers_driver
+from benchmarks.peers.engines.base import Driver, Setup
 
 _FIELDS = (
     "num_hidden_layers",

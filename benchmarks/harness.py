@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import kvgrove
-from benchmarks.machine import cpu_name, usable_cores
+from benchmarks.common.machine import cpu_name, usable_cores
 from benchmarks.serving import DEFAULT_MODEL, server_process
 
 TASK = "kept_things"

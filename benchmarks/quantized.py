@@ -1,4 +1,4 @@
-"""Perplexity and memory of quantised models. docs/quantized.md has the method."""
+"""Perplexity and memory of quantised models. docs/performance.md has the method."""
 
 import argparse
 import ctypes
@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 
 import kvgrove
-from benchmarks.gguf_file import write_gguf
-from benchmarks.options import parser_with_model
-from benchmarks.runner import ROOT
-from benchmarks.text import natural_tokens
+from benchmarks.common.gguf_file import write_gguf
+from benchmarks.common.machine import ROOT
+from benchmarks.common.options import parser_with_model
+from benchmarks.common.text import natural_tokens
 from kvgrove.checkpoint import open_checkpoint
 
 WINDOW = 512

@@ -16,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import kvgrove
-from benchmarks.machine import cpu_name
+from benchmarks.common.machine import cpu_name
+from benchmarks.common.text import natural_tokens
 from benchmarks.serving import DEFAULT_MODEL, server_process
-from benchmarks.text import natural_tokens
 from kvgrove.checkpoint import open_checkpoint
 
 PREFIXES, HELD, OWN, NEW = 8, 6, 32, 16

@@ -15,8 +15,8 @@ from typing import Any
 from unittest import mock
 
 import kvgrove
-from benchmarks.options import parser_with_model, positive
-from benchmarks.small import show, spread, text_for, timed
+from benchmarks.common.measuring import show, spread, text_for, timed
+from benchmarks.common.options import parser_with_model, positive
 from kvgrove.checkpoint.fingerprint import digest
 from kvgrove.tiers.blocks import BLOCK_TOKENS, chain_of, seal
 from kvgrove.tiers.disk.tier import DiskTier

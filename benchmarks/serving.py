@@ -19,8 +19,8 @@ from functools import partial
 from itertools import islice
 
 import kvgrove
-from benchmarks.machine import cpu_name, usable_cores
-from benchmarks.text import natural_tokens
+from benchmarks.common.machine import cpu_name, usable_cores
+from benchmarks.common.text import natural_tokens
 from kvgrove.checkpoint import open_checkpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,9 +9,9 @@ from contextlib import ExitStack, closing
 from itertools import islice
 from statistics import median
 
-from benchmarks.options import parser_with_model, positive
+from benchmarks.common.measuring import show, spread, text_for, timed
+from benchmarks.common.options import parser_with_model, positive
 from benchmarks.saved_state import Rows, in_new_process, load
-from benchmarks.small import show, spread, text_for, timed
 from kvgrove.tiers.valkey.address import SecretUrl, read_address
 
 

@@ -5,8 +5,8 @@ from itertools import islice
 from typing import Any
 
 import kvgrove
-from benchmarks.options import parser_with_model, positive
-from benchmarks.small import ratios, show, spread, text_for, timed
+from benchmarks.common.measuring import ratios, show, spread, text_for, timed
+from benchmarks.common.options import parser_with_model, positive
 
 FREE_PROMPT = "Write a long story about a girl who finds a map in her grandfather's attic."
 LEAD_IN = 8  # Tokens of the copy that the prompt gives, so that even a small model goes on copying.

@@ -13,9 +13,9 @@ from pathlib import Path
 from statistics import median
 
 import kvgrove
-from benchmarks.options import parser_with_model, positive
+from benchmarks.common.measuring import show, timed
+from benchmarks.common.options import parser_with_model, positive
 from benchmarks.saved_state import Rows, fill_folder, load, made_up_prompt
-from benchmarks.small import show, timed
 from kvgrove.tiers.disk import upkeep
 
 TEMPLATE = "Review: {text}\nMood: {mood:good|bad}"

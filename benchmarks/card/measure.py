@@ -20,9 +20,9 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.engines import kvgrove_driver
-from benchmarks.engines.base import Driver, Setup
-from benchmarks.workloads import FULL, NAMES, Job, Sizes, distinct_tokens, make_jobs
+from benchmarks.common.workloads import FULL, NAMES, Job, Sizes, distinct_tokens, make_jobs
+from benchmarks.peers.engines import kvgrove_driver
+from benchmarks.peers.engines.base import Driver, Setup
 
 ON_CARD = os.environ.get("TRITON_INTERPRET") != "1"
 DEVICE = "cuda" if ON_CARD else "cpu"
@@ -126,8 +126,8 @@ def peers(folder: Path) -> None:
     from transformers import AutoModelForCausalLM
 
     from benchmarks.card import baseline
-    from benchmarks.engines import transformers_driver
     from benchmarks.gpu import plain_runs
+    from benchmarks.peers.engines import transformers_driver
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(DEVICE).eval()
     weights, jobs = baseline.Weights(model), jobs_of(folder)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from benchmarks.workloads import NAMES
+from benchmarks.common.workloads import NAMES
 
 _OVER_BASELINE = {"cold": 1.1, "long": 1.1, "decode": 1.1, "rate": 1, "fan": 1, "wide": 1}
 _UNDER_PLAIN = {"cold": 1.1, "long": 1.1, "decode": 4, "fill": 3.5, "rate": 3.5, "fan": 5}

@@ -4,11 +4,11 @@ from itertools import count
 
 import pytest
 
-from benchmarks.engines.base import Cap, Stopped
-from benchmarks.limits import least_work
-from benchmarks.summary import problems, summarize
-from benchmarks.table import report
-from benchmarks.workloads import FULL, NAMES, make_jobs
+from benchmarks.common.workloads import FULL, NAMES, make_jobs
+from benchmarks.peers.engines.base import Cap, Stopped
+from benchmarks.peers.limits import least_work
+from benchmarks.peers.summary import problems, summarize
+from benchmarks.peers.table import report
 from kvgrove.checkpoint import open_checkpoint
 
 

@@ -12,10 +12,10 @@ import pytest
 
 from benchmarks import __main__ as command
 from benchmarks import families
-from benchmarks.engines.base import Setup
-from benchmarks.runner import Runner
-from benchmarks.settings import BestSettings, default_settings
-from benchmarks.workloads import NAMES, QUICK, make_jobs
+from benchmarks.common.workloads import NAMES, QUICK, make_jobs
+from benchmarks.peers.engines.base import Setup
+from benchmarks.peers.runner import Runner
+from benchmarks.peers.settings import BestSettings, default_settings
 from kvgrove.checkpoint import open_checkpoint
 from tests.support.tiny import random_ids
 
@@ -49,7 +49,7 @@ def test_the_command_times_the_whole_work_and_keeps_earlier_rounds(benchmark, tm
 
 def test_the_transformers_driver_does_the_same_work_as_ours(tiny_folder):
     def driver(name, settings):
-        module = importlib.import_module(f"benchmarks.engines.{name}_driver")
+        module = importlib.import_module(f"benchmarks.peers.engines.{name}_driver")
         return module.EngineDriver(Setup(str(tiny_folder), 1, 0, 0, settings))
 
     ours = driver("kvgrove", {"precision": "portable"})
@@ -103,16 +103,12 @@ def test_tuning_keeps_the_fastest_setting_that_works(tmp_path):
 @pytest.mark.parametrize(
     ("name", "line"),
     [
-        ("branches", r"\| 80 +\| [\d.]+"),
-        ("busy_core", r"times slower"),
         ("footprint", r"first token.*\| [\d.]+ s"),
-        ("python_share", r"\| fan +\|.*\d%"),
         ("speculation", r"a copy of a passage.*/24"),
-        ("tree_scaling", r"eviction.*\| [\d.]+"),
     ],
 )
 def test_a_small_benchmark_prints_its_table(name, line, tiny_folder, capsys):
-    model = [] if name == "tree_scaling" else ["-m", str(tiny_folder), "--threads", "1"]
+    model = ["-m", str(tiny_folder), "--threads", "1"]
 
     importlib.import_module(f"benchmarks.{name}").main([*model, "--quick", "--rounds", "1"])
 

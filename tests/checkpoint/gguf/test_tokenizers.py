@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gguf_file import _add_tokenizer
+from benchmarks.common.gguf_file import _add_tokenizer
 from kvgrove.checkpoint import open_checkpoint
 from kvgrove.checkpoint.gguf.metadata import Metadata
 from kvgrove.text.gguf import read_tokenizer, tokenizer_from_metadata

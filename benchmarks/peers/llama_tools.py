@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.workloads import WARM_UP_PROMPT, WARM_UP_TOKENS, Tokens
+from benchmarks.common.workloads import WARM_UP_PROMPT, WARM_UP_TOKENS, Tokens
 
 # For llama-bench: with and without flash attention. The fork ik_llama.cpp, with and without
 # repacking its weights.

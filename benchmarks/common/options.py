@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks.machine import usable_cores
+from benchmarks.common.machine import usable_cores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+ROOT = Path(__file__).parents[2]  # Of the repository.
 _FEATURES = (
     *("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16"),
     *("asimddp", "i8mm"),

@@ -7,10 +7,10 @@ import sys
 import time
 from typing import Any
 
-from benchmarks.engines import ENGINES
-from benchmarks.engines.base import Cap, Driver, Setup, Stopped
-from benchmarks.machine import others_cpu_seconds, peak_memory
-from benchmarks.workloads import Job
+from benchmarks.common.machine import others_cpu_seconds, peak_memory
+from benchmarks.common.workloads import Job
+from benchmarks.peers.engines import ENGINES
+from benchmarks.peers.engines.base import Cap, Driver, Setup, Stopped
 
 CLOCK_ERROR = 0.03  # The system counts CPU time in ticks of 10 ms.
 
@@ -41,7 +41,7 @@ def main() -> None:
     order = json.load(sys.stdin)
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Native code in the peers prints to stdout.
-    module = importlib.import_module(f"benchmarks.engines.{ENGINES[order['engine']].module}")
+    module = importlib.import_module(f"benchmarks.peers.engines.{ENGINES[order['engine']].module}")
     driver = module.EngineDriver(Setup(**order["setup"]))
     driver.run(Job(**order["warm_up"]))
     for fields, cap in zip(order["jobs"], order["caps"], strict=True):

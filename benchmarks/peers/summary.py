@@ -3,8 +3,8 @@
 from statistics import median
 from typing import Any
 
-from benchmarks.engines import ENGINES, OUR_TORCH, OURS, PEERS
-from benchmarks.workloads import NAMES
+from benchmarks.common.workloads import NAMES
+from benchmarks.peers.engines import ENGINES, OUR_TORCH, OURS, PEERS
 
 Run = dict[str, Any]
 

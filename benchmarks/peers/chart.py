@@ -6,9 +6,9 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.engines import ENGINES, PEERS
-from benchmarks.table import caption
-from benchmarks.workloads import Sizes
+from benchmarks.common.workloads import Sizes
+from benchmarks.peers.engines import ENGINES, PEERS
+from benchmarks.peers.table import caption
 
 OUR_COLOR, PEER_COLOR = "#1b7f5c", "#a9b1ba"
 LONGEST_BAR = 8  # Times the shortest. A longer one would squeeze the others out of sight.

@@ -1,4 +1,4 @@
-"""What the small benchmarks share: text, a clock and a way to print."""
+"""A clock, medians and ratios, and a way to print them."""
 
 import argparse
 import time
@@ -7,9 +7,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any, TypeVar
 
-from benchmarks.machine import cpu_name
-from benchmarks.table import markdown
-from benchmarks.text import natural_tokens
+from benchmarks.common.machine import cpu_name
+from benchmarks.common.text import natural_tokens
 from kvgrove.checkpoint import open_checkpoint
 
 T = TypeVar("T")
@@ -34,6 +33,16 @@ def spread(values: Sequence[float], style: str = ".2f") -> str:
 
 def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
     return [a / b for a, b in zip(above, below, strict=True)]
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    """A table whose first row is its header."""
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join(
+        f"| {' | '.join(cell.ljust(width) for cell, width in zip(line, widths, strict=True))} |"
+        for line in lines
+    )
 
 
 def show(options: argparse.Namespace, rows: Sequence[Sequence[str]]) -> None:

@@ -10,14 +10,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines import ENGINES, OURS
-from benchmarks.engines.base import Cap, Setup
-from benchmarks.gguf_file import write_gguf
-from benchmarks.workloads import Job
+from benchmarks.common.gguf_file import write_gguf
+from benchmarks.common.machine import ROOT
+from benchmarks.common.workloads import Job
+from benchmarks.peers.engines import ENGINES, OURS
+from benchmarks.peers.engines.base import Cap, Setup
 from kvgrove.checkpoint import Checkpoint
 from kvgrove.checkpoint.fingerprint import digest
-
-ROOT = Path(__file__).parent.parent
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def _worker(order: str) -> Iterator[dict[str, Any]]:
         source.write(order)
         source.seek(0)
         with subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.worker"],
+            [sys.executable, "-m", "benchmarks.peers.worker"],
             cwd=ROOT,
             env={**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
             stdin=source,

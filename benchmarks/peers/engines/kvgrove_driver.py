@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 import kvgrove
-from benchmarks.engines.base import PromptDriver, Setup
-from benchmarks.workloads import Job, Tokens
+from benchmarks.common.workloads import Job, Tokens
+from benchmarks.peers.engines.base import PromptDriver, Setup
 
 
 class EngineDriver(PromptDriver):

@@ -4,8 +4,8 @@ import sys
 
 import numpy as np
 
-from benchmarks.engines.base import PromptDriver, Setup
-from benchmarks.workloads import Tokens
+from benchmarks.common.workloads import Tokens
+from benchmarks.peers.engines.base import PromptDriver, Setup
 
 # Importing OpenVINO sends a usage report if this package can be imported. None forbids that.
 sys.modules["openvino_telemetry"] = None

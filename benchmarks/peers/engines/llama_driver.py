@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import llama_cpp as llama
 import numpy as np
 
-from benchmarks.engines.base import Driver, Setup, shared_length
-from benchmarks.workloads import Tokens
+from benchmarks.common.workloads import Tokens
+from benchmarks.peers.engines.base import Driver, Setup, shared_length
 
 MOST_TOKENS = 8192  # In one call. llama.cpp cuts them into passes of `ubatch` itself.
 

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from benchmarks.summary import summarize
-from benchmarks.table import report
+from benchmarks.peers.summary import summarize
+from benchmarks.peers.table import report
 
 
 class Results:
@@ -51,6 +51,6 @@ class Results:
         if not find_spec("matplotlib"):
             print("No chart: `pip install matplotlib`, then use --rounds 0.", file=sys.stderr)
         elif self.data["summary"]:
-            from benchmarks.chart import draw
+            from benchmarks.peers.chart import draw
 
             draw(self.data, self.folder / "results.png")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.workloads import Job, Tokens
+from benchmarks.common.workloads import Job, Tokens
 
 
 @dataclass(frozen=True)

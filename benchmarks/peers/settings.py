@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines import OUR_TORCH, OURS
-from benchmarks.engines.base import Cap
-from benchmarks.machine import has_flag
-from benchmarks.runner import Runner
-from benchmarks.workloads import Job
+from benchmarks.common.machine import has_flag
+from benchmarks.common.workloads import Job
+from benchmarks.peers.engines import OUR_TORCH, OURS
+from benchmarks.peers.engines.base import Cap
+from benchmarks.peers.runner import Runner
 
 Settings = dict[str, Any]
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from benchmarks.engines.base import Driver, Setup, shared_length
-from benchmarks.workloads import Job, Tokens
+from benchmarks.common.workloads import Job, Tokens
+from benchmarks.peers.engines.base import Driver, Setup, shared_length
 
 
 class EngineDriver(Driver):

@@ -1,22 +1,13 @@
 """The results as Markdown, which reads as well in a terminal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from benchmarks.engines import ENGINES, OUR_TORCH, OURS, PEERS
-from benchmarks.summary import disturbed
+from benchmarks.common.measuring import markdown
+from benchmarks.peers.engines import ENGINES, OUR_TORCH, OURS, PEERS
+from benchmarks.peers.summary import disturbed
 
 Workload = dict[str, Any]
-
-
-def markdown(rows: Sequence[Sequence[str]]) -> str:
-    """A table whose first row is its header."""
-    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join(
-        f"| {' | '.join(cell.ljust(width) for cell, width in zip(line, widths, strict=True))} |"
-        for line in lines
-    )
 
 
 def caption(results: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.workloads import Job
+from benchmarks.common.workloads import Job
 from kvgrove.checkpoint import Checkpoint
 
 _MEMORY_BYTES = 2**29  # Far more than a CPU's caches hold.

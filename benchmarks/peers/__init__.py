@@ -1,0 +1,1 @@
+"""The parts of `python -m benchmarks`, which times kvgrove beside other engines."""
