@@ -18,7 +18,8 @@ import kvgrove
 from benchmarks.common.measuring import show
 from benchmarks.common.options import parser_with_model, positive
 from kvgrove import Question
-from kvgrove.frontend import AskTask, calibrate, run_task
+from kvgrove.frontend import calibrate, run_task
+from kvgrove.labels.ask import AskTask
 
 Example = tuple[str, dict[str, Any]]  # A text, and the right answer to each question.
 

@@ -21,31 +21,19 @@ from kvgrove.calls.job import Event, Job
 from kvgrove.chat.replies.turn import Turn
 from kvgrove.engine import Engine
 from kvgrove.labels.ask import AskTask, ask_one
-from kvgrove.labels.calibration import check_calibration_size, measure
+from kvgrove.labels.calibration import measure
 from kvgrove.labels.form import Calibration
-from kvgrove.labels.low_mass import LowMassCount, RowWarnings
+from kvgrove.labels.low_mass import RowWarnings
 from kvgrove.labels.records import Records
 from kvgrove.labels.row import Row
 from kvgrove.labels.run import rows
 from kvgrove.labels.templates.fill import FillTask
-from kvgrove.labels.window import FIRST_ROWS, MOST_ROWS, Window
+from kvgrove.labels.window import Window
 from kvgrove.runtime.saving import save
 from kvgrove.runtime.work import ChosenLogprobs
 from kvgrove.text.tokenizer import Tokenizer
 
-__all__ = [
-    "FIRST_ROWS",
-    "MOST_ROWS",
-    "PAGE_SIZE",
-    "AskTask",
-    "Branch",
-    "Calibration",
-    "Event",
-    "FillTask",
-    "LowMassCount",
-    "RowWarnings",
-    "check_calibration_size",
-]
+__all__ = ["PAGE_SIZE", "Branch"]
 
 Task = FillTask | AskTask
 
@@ -138,11 +126,6 @@ def cancellable(
 def chat(engine: Engine, messages: Any, template_keywords: Any, **keywords: Any) -> Context:
     """`Engine.chat` with the template's keywords kept apart, and with a client's `choice`."""
     return open_chat(engine._instance, messages, template_keywords, **keywords)
-
-
-def is_chat(context: Context) -> bool:
-    """Whether `chat` made it, and nothing was added since."""
-    return context._prompt.chat is not None
 
 
 def turn_of(context: Context) -> Turn:

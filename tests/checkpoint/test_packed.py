@@ -63,7 +63,7 @@ def assert_near(ours, theirs):
 @pytest.mark.parametrize("name", FORMS)
 def test_the_blocks_hold_the_weights(pack, name):
     form, kind = FORMS[name]
-    matrix = ops.Matrix((ops.Part(f"{DOWN}.weight", 128),), 256)
+    matrix = ops.Matrix((ops.MatrixPart(f"{DOWN}.weight", 128),), 256)
     packed, floats = pack(form)
 
     with open_checkpoint(packed) as checkpoint, open_checkpoint(floats) as original:

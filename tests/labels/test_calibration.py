@@ -8,6 +8,7 @@ import pytest
 
 import kvgrove
 from kvgrove import Question, frontend
+from kvgrove.labels.ask import AskTask
 from kvgrove.labels.calibration import _sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvgrove.LowMassWarning")
@@ -41,7 +42,7 @@ def test_fill_calibrates_each_slot_after_the_calibrated_ones_before_it(engine):
 
 
 def test_a_stored_calibration_gives_the_rest_of_the_same_rows(new_engine):
-    task = pickle.loads(pickle.dumps(frontend.AskTask(QUESTIONS)))
+    task = pickle.loads(pickle.dumps(AskTask(QUESTIONS)))
     stored = json.dumps(frontend.calibrate(new_engine(), task, iter(RECORDS), len(RECORDS)))
     rest = frontend.run_task(new_engine(), task, RECORDS[21:], json.loads(stored))
     whole = list(new_engine().ask(RECORDS, QUESTIONS, calibrate=True))

@@ -96,7 +96,7 @@ def test_windows_passes_the_portable_tests(on_windows):
     # The hub cannot be reached from there.
     real = "tests/backends/cpu/test_exact_golden.py::test_real_models"
     tests = "@tests/platforms/portable.txt", "--deselect", real
-    assert " passed" in on_windows("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)
+    assert " passed" in on_windows("-m", "pytest", "-q", "-n0", "-p", "no:cacheprovider", *tests)
 
 
 def test_the_manylinux_wheel_needs_no_compiler_and_has_the_same_bits(

@@ -59,6 +59,9 @@ class Backend(Pages, Protocol):
     def launch(self, batch: Batch) -> Callable[[], Results]:
         """Start a step. Returns a function that waits for its results."""
 
+    def lens(self, states: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Pass hidden states through the final norm and the head. At most `max_rows` of them."""
+
     def close(self) -> None: ...
 
 

@@ -12,7 +12,7 @@ import typer
 
 import kvgrove
 from kvgrove.cli import cache, chat, generate, score, serve
-from kvgrove.cli.label import commands as fill
+from kvgrove.cli.label import commands as label
 from kvgrove.cli.status import report
 from kvgrove.errors import Error
 from kvgrove.frontend import default_kernels
@@ -78,7 +78,8 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_before_any_command)
-    for command in (generate.generate, chat.chat, score.score, fill.fill, fill.ask, serve.serve):
+    labelling = label.ask, label.fit, label.fill
+    for command in (generate.generate, chat.chat, score.score, *labelling, serve.serve):
         app.command()(command)
     app.add_typer(cache.app, name="cache")
     return app

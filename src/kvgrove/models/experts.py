@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from kvgrove.models import ops
-from kvgrove.models.ops import Matrix, Part, Vector
+from kvgrove.models.ops import Matrix, MatrixPart, Vector
 from kvgrove.models.settings import ConfigFields
 
 ROUTER = "router"
@@ -20,7 +20,7 @@ class Mixture:
     inner: int
 
     def router(self, source: str, module: str, bias: bool = False) -> ops.Linear:
-        matrix = Matrix((Part(f"{module}.weight", self.count),), self.hidden, sensitive=True)
+        matrix = Matrix((MatrixPart(f"{module}.weight", self.count),), self.hidden, sensitive=True)
         biases = (Vector(f"{module}.bias", self.count),) if bias else ()
         return ops.Linear(source, ROUTER, matrix, biases)
 
@@ -38,13 +38,13 @@ class Mixture:
         return self.stored_as(source, output, gate_up, down)
 
     def stored_as(self, source: str, output: str, gate_up: list[str], down: str) -> ops.Experts:
-        parts = tuple(Part(name, 2 * self.inner // len(gate_up)) for name in gate_up)
+        parts = tuple(MatrixPart(name, 2 * self.inner // len(gate_up)) for name in gate_up)
         return ops.Experts(
             source,
             ROUTER,
             output,
             Matrix(parts, self.hidden, gated=True, experts=self.count),
-            Matrix((Part(down, self.hidden),), self.inner, experts=self.count),
+            Matrix((MatrixPart(down, self.hidden),), self.inner, experts=self.count),
             self.top_k,
         )
 

@@ -14,7 +14,7 @@ from kvgrove.models.experts import read_mixture
 from kvgrove.models.gemma3 import Gemma
 from kvgrove.models.layer_types import FULL, SLIDING, all_but_every, read_layer_types
 from kvgrove.models.llama import read_head_shape
-from kvgrove.models.ops import RESIDUAL, Matrix, Op, Part, Slice, Vector
+from kvgrove.models.ops import RESIDUAL, Matrix, MatrixPart, Op, Slice, Vector
 from kvgrove.models.rope import Rope, RopeScaling, own_parameters, read_rope
 from kvgrove.models.settings import ConfigFields
 
@@ -66,9 +66,9 @@ class Gemma4(Gemma):
             return super().embed(table)
         rows = self.config.size("vocab_size_per_layer_input", 262144, 2**24, least=self.vocab_size)
         total, half = size * len(self.layers), math.sqrt(0.5)
-        inputs = Matrix((Part(f"{self.root}embed_tokens_per_layer.weight", rows),), total)
+        inputs = Matrix((MatrixPart(f"{self.root}embed_tokens_per_layer.weight", rows),), total)
         projection = Matrix(
-            (Part(f"{self.root}per_layer_model_projection.weight", total),), self.hidden
+            (MatrixPart(f"{self.root}per_layer_model_projection.weight", total),), self.hidden
         )
         gains = Vector(f"{self.root}per_layer_projection_norm.weight", size, factor=half)
         return [

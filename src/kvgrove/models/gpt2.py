@@ -5,7 +5,7 @@ from collections.abc import Container
 
 from kvgrove.errors import InvalidRequest
 from kvgrove.models import ops
-from kvgrove.models.ops import LOGITS, RESIDUAL, Matrix, Op, Part, Vector
+from kvgrove.models.ops import LOGITS, RESIDUAL, Matrix, MatrixPart, Op, Vector
 from kvgrove.models.rope import RopeScaling
 from kvgrove.models.settings import ConfigFields
 
@@ -37,7 +37,7 @@ def build(config: ConfigFields, tensors: Container[str], scaling: RopeScaling) -
         return ops.Norm(RESIDUAL, "normed", scale, epsilon, bias, centered=True)
 
     def linear(source: str, output: str, name: str, in_features: int, out_features: int) -> Op:
-        matrix = Matrix((Part(f"{name}.weight", out_features),), in_features, transposed=True)
+        matrix = Matrix((MatrixPart(f"{name}.weight", out_features),), in_features, transposed=True)
         biases = (Vector(f"{name}.bias", out_features),)
         return ops.Linear(
             source, output, matrix, biases, activation if output == "inner" else "none"
@@ -61,7 +61,7 @@ def build(config: ConfigFields, tensors: Container[str], scaling: RopeScaling) -
     table, head = ops.vocabulary_matrices(
         f"{root}wte.weight", tensors, config.flag("tie_word_embeddings", True), vocab, hidden
     )
-    places = Matrix((Part(f"{root}wpe.weight", positions),), hidden)
+    places = Matrix((MatrixPart(f"{root}wpe.weight", positions),), hidden)
     return ops.Model(
         opening=(ops.Embed(table), ops.Embed(places, by_position=True, add=True)),
         layers=tuple(layer(index) for index in range(config.size("n_layer", 12, ops.MOST_LAYERS))),

@@ -67,8 +67,8 @@ class GptOss(Llama):
         """Blocks of MXFP4, or else floats that are transposed."""
         [(name, size, _)] = matrix.parts
         if f"{name}_blocks" in self.tensors:
-            return replace(matrix, parts=(ops.Part(f"{name}_blocks", size, runs),))
-        return replace(matrix, parts=(ops.Part(name, size, runs),), transposed=True)
+            return replace(matrix, parts=(ops.MatrixPart(f"{name}_blocks", size, runs),))
+        return replace(matrix, parts=(ops.MatrixPart(name, size, runs),), transposed=True)
 
 
 def _biases(matrix: ops.Matrix) -> tuple[Vector, ...]:

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from kvgrove.checkpoint.renaming import ROOTS
 from kvgrove.models import ops
-from kvgrove.models.ops import LOGITS, RESIDUAL, Matrix, Op, Part, Slice, Vector
+from kvgrove.models.ops import LOGITS, RESIDUAL, Matrix, MatrixPart, Op, Slice, Vector
 from kvgrove.models.rope import Rope, RopeScaling, own_parameters, read_rope
 from kvgrove.models.settings import ConfigFields
 
@@ -148,8 +148,8 @@ class Llama:
 
 def linear_weights(
     module: str, sizes: Mapping[str, int], bias: bool
-) -> tuple[tuple[Part, ...], tuple[Vector, ...]]:
-    parts = tuple(Part(f"{module}.{name}.weight", size) for name, size in sizes.items())
+) -> tuple[tuple[MatrixPart, ...], tuple[Vector, ...]]:
+    parts = tuple(MatrixPart(f"{module}.{name}.weight", size) for name, size in sizes.items())
     biases = tuple(Vector(f"{module}.{name}.bias", size) for name, size in sizes.items() if bias)
     return parts, biases
 

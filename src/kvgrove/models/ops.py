@@ -48,7 +48,7 @@ class Vector:
     exp: bool = False  # The logarithms are stored.
 
 
-class Part(NamedTuple):
+class MatrixPart(NamedTuple):
     """One stored tensor of a matrix, which gives `size` of its outputs.
 
     With `runs`, the stored rows cycle through runs of these sizes, and the outputs are sorted by
@@ -67,7 +67,7 @@ class Matrix:
     If `gated`, the result is the activation of the first half of the outputs times the second half.
     """
 
-    parts: tuple[Part, ...]
+    parts: tuple[MatrixPart, ...]
     in_features: int
     gated: bool = False
     transposed: bool = False  # Stored as [in, out].
@@ -326,4 +326,6 @@ def vocabulary_matrices(
     head = next((name for name in HEADS if name in tensors), table if tied else HEADS[0])
     if tied and table not in tensors:
         table = head
-    return Matrix((Part(table, vocab_size),), hidden), Matrix((Part(head, vocab_size),), hidden)
+    return Matrix((MatrixPart(table, vocab_size),), hidden), Matrix(
+        (MatrixPart(head, vocab_size),), hidden
+    )

@@ -9,7 +9,7 @@ from dataclasses import replace
 from kvgrove.models import ops
 from kvgrove.models.layer_types import all_but_every, read_layer_types
 from kvgrove.models.llama import linear_weights
-from kvgrove.models.ops import Matrix, Op, Part, Slice, Vector
+from kvgrove.models.ops import Matrix, MatrixPart, Op, Slice, Vector
 from kvgrove.models.qwen3_moe import Qwen3Moe
 
 _MOST_DELTA_DIM = 256
@@ -115,12 +115,16 @@ class Qwen3Next(Qwen3Moe):
             ),
         ]
 
-    def _projection(self, module: str, runs: tuple[int, ...], **sizes: int) -> tuple[Part, ...]:
+    def _projection(
+        self, module: str, runs: tuple[int, ...], **sizes: int
+    ) -> tuple[MatrixPart, ...]:
         """Two projections, stored apart, one after the other, or in `runs` for each key head."""
         for joint, order in (("".join(sizes), runs), ("_".join(sizes), ())):
             if (name := f"{module}.in_proj_{joint}.weight") in self.tensors:
-                return (Part(name, sum(sizes.values()), order),)
-        return tuple(Part(f"{module}.in_proj_{part}.weight", size) for part, size in sizes.items())
+                return (MatrixPart(name, sum(sizes.values()), order),)
+        return tuple(
+            MatrixPart(f"{module}.in_proj_{part}.weight", size) for part, size in sizes.items()
+        )
 
 
 class Qwen35Moe(Qwen3Next):

@@ -28,7 +28,7 @@ class StoredPart:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, matrix: ops.Matrix, part: ops.Part, reorder: bool = True
+        self, checkpoint: Checkpoint, matrix: ops.Matrix, part: ops.MatrixPart, reorder: bool = True
     ) -> None:
         self.outputs = output_order(part)
         # Quantisers turn GPT-2's transposed layers into ordinary ones.
@@ -94,7 +94,7 @@ class StoredPart:
             each = (block[0] for block in first.blocks(1))
         return (rows.T for rows in each) if self._transposed else map(_in_order, each, self._orders)
 
-    def _arrange_packed(self, part: ops.Part) -> None:
+    def _arrange_packed(self, part: ops.MatrixPart) -> None:
         """Let packed tensors order their own columns, and give all experts one type."""
         packed = [tensor for tensor in self._tensors if isinstance(tensor, PackedTensor)]
         if len(packed) < len(self._tensors):
@@ -125,8 +125,8 @@ def input_order(checkpoint: Checkpoint, matrix: ops.Matrix) -> NDArray[np.int32]
     return np.stack([plain if order is None else order for order in orders])
 
 
-def output_order(part: ops.Part) -> NDArray[np.intp]:
-    """For each stored row of `part`, the output that it gives. See `ops.Part`."""
+def output_order(part: ops.MatrixPart) -> NDArray[np.intp]:
+    """For each stored row of `part`, the output that it gives. See `ops.MatrixPart`."""
     if not part.runs:
         return np.arange(part.size)
     run_of_row = np.resize(np.repeat(np.arange(len(part.runs)), part.runs), part.size)

@@ -9,9 +9,10 @@ from collections.abc import AsyncIterator, Callable
 from starlette.responses import Response
 
 from kvgrove import Context, Job, Reply
+from kvgrove.calls.job import Event
 from kvgrove.chat.replies.parts import Part
 from kvgrove.errors import CacheFull
-from kvgrove.frontend import Event, async_events, start_samples
+from kvgrove.frontend import async_events, start_samples
 from kvgrove.server.chats import ChatPrompt
 from kvgrove.server.fields import GenerationRequest, SamplingRequest
 from kvgrove.server.service import Call

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvgrove.frontend import MOST_ROWS
+from kvgrove.labels.window import MOST_ROWS
 
 MAX_SAMPLES = 128
 MAX_TOP_LOGPROBS = 20

@@ -140,7 +140,7 @@ class StateFile:
                 f"{self.name} is not a kvgrove state file, or is damaged: its metadata does not "
                 f"name the format {FORMAT!r}. Give a file that Context.save wrote."
             )
-        if metadata.get("version") not in map(str, range(1, VERSION + 1)):
+        if metadata.get("version") not in [str(number) for number in range(1, VERSION + 1)]:
             self.verify()  # A flipped digit is damage, and no upgrade would help.
             raise StateError(
                 f"{self.name} has format version {metadata.get('version')}, and this release of "

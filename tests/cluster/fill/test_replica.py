@@ -9,7 +9,8 @@ import kvgrove
 from kvgrove.cluster.fill import replica as fill_replica
 from kvgrove.cluster.fill.replica import Filled, FillReplica, Order, Shard
 from kvgrove.cluster.fill.shards import LOAD, Dealer
-from kvgrove.frontend import FillTask, LowMassCount
+from kvgrove.labels.low_mass import LowMassCount
+from kvgrove.labels.templates.fill import FillTask
 from tests.support.commands import assert_refused, run_here
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvgrove.LowMassWarning")

@@ -11,7 +11,8 @@ from kvgrove.cli.options import EngineFlags
 from kvgrove.cli.status import Progress, note
 from kvgrove.cluster.fill.replica import Order, tokens_of
 from kvgrove.cluster.shares import Replicas, threads_of_each, with_whole_paths
-from kvgrove.frontend import Calibration, Task
+from kvgrove.frontend import Task
+from kvgrove.labels.form import Calibration
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from kvgrove.cli.label.task_files import TaskFile
 from kvgrove.cli.options import EngineFlags
 from kvgrove.cli.status import Pace, duration, note, reused, show
 from kvgrove.errors import InvalidRequest
-from kvgrove.frontend import AskTask
+from kvgrove.labels.ask import AskTask
 from kvgrove.labels.fit.known import read_known
 from kvgrove.tables.columns import find_column
 from kvgrove.tables.output_file import OutputFile

@@ -18,7 +18,9 @@ from kvgrove.cli.options import EngineFlags
 from kvgrove.cli.status import Progress, note, report, show
 from kvgrove.cluster.shares import Replicas
 from kvgrove.errors import InvalidRequest
-from kvgrove.frontend import AskTask, Task
+from kvgrove.frontend import Task
+from kvgrove.labels.ask import AskTask
+from kvgrove.labels.calibration import check_calibration_size
 from kvgrove.labels.cells import counted
 from kvgrove.labels.columns import AddedColumn, added_columns
 from kvgrove.labels.fit.classifier import ask_task
@@ -119,7 +121,7 @@ class LabelRun:
                 f"The model is shown the gold column {golden[0]!r}, {doubt}.", stacklevel=1
             )
         if table.calibrate:
-            frontend.check_calibration_size(records.count)
+            check_calibration_size(records.count)
         if suffix != ".xlsx":
             records = _without_hidden(records, [*(task.columns or ()), *gold.values()])
         some = records.head(table.limit)

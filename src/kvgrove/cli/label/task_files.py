@@ -9,11 +9,12 @@ from typing import Any
 
 from kvgrove import Classifier, Question
 from kvgrove.errors import InvalidRequest
-from kvgrove.frontend import FillTask, Task
+from kvgrove.frontend import Task
 from kvgrove.labels.fit.classifier import ask_task
 from kvgrove.labels.fit.file import is_classifier_file
 from kvgrove.labels.fit.task import ClassifierTask
 from kvgrove.labels.questions import question_from_json
+from kvgrove.labels.templates.fill import FillTask
 from kvgrove.tables.text_files import STDIN, parse_json, read_json, read_text
 
 _EXAMPLE = '{"refund": "Is it a refund?", "team": {"text": "Who?", "options": ["sales", "legal"]}}'

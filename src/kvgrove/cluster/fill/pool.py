@@ -13,7 +13,7 @@ from kvgrove import LowMassWarning, Row
 from kvgrove.cluster.fill.replica import Filled, FillReplica, Order, Shard, Values
 from kvgrove.cluster.fill.shards import LOAD, Dealer
 from kvgrove.cluster.shares import needs_of_each, warn_if_crowded
-from kvgrove.frontend import LowMassCount
+from kvgrove.labels.low_mass import LowMassCount
 
 
 class ReplicaPool:

@@ -8,7 +8,9 @@ from typing import Any
 
 from kvgrove import Engine, Error, InvalidRequest, ModelError, Row
 from kvgrove.cluster.shares import load_replica
-from kvgrove.frontend import Calibration, RowWarnings, Task, run_part
+from kvgrove.frontend import Task, run_part
+from kvgrove.labels.form import Calibration
+from kvgrove.labels.low_mass import RowWarnings
 
 # One death may be bad luck. After this many, the work itself is taken for the cause.
 DEATHS = 2

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from kvgrove.cluster.fill.replica import DEATHS, Filled, Shard, Values
-from kvgrove.frontend import FIRST_ROWS, MOST_ROWS
+from kvgrove.labels.window import FIRST_ROWS, MOST_ROWS
 
 # A new replica's first shard is empty, so a replica that cannot start holds up no row.
 LOAD = Shard(0, ())

@@ -53,7 +53,7 @@ class Ridge:
         return weights, standard[:, -1] - weights @ self._mean
 
 
-class Link(NamedTuple):
+class LinkFunction(NamedTuple):
     """A temperature and a bias for each option, which turn scores into calibrated logits."""
 
     scale: float
@@ -67,7 +67,7 @@ class Selection(NamedTuple):
     """The best of several candidates, and the result of cross-validating that choice."""
 
     candidate: int
-    link: Link
+    link: LinkFunction
     held_out: Floats  # Each row's logits, by a choice and a link that did not see the row.
 
 
@@ -79,7 +79,7 @@ def select(
     No row's score may depend on that row's own target.
     """
 
-    def best(rows: Any) -> tuple[int, Link]:
+    def best(rows: Any) -> tuple[int, LinkFunction]:
         known = targets[rows]
         links = [fit_link(scores[rows], known, multiple, bias_penalty) for scores in candidates]
         pairs = zip(links, candidates, strict=True)
@@ -94,7 +94,7 @@ def select(
     return Selection(*best(slice(None)), held_out)
 
 
-def fit_link(scores: Floats, targets: Floats, multiple: bool, bias_penalty: float) -> Link:
+def fit_link(scores: Floats, targets: Floats, multiple: bool, bias_penalty: float) -> LinkFunction:
     """Find the likeliest scale and biases by Newton's method, with a pull towards zero."""
     count, options = targets.shape
     spread = float((scores if multiple else scores - scores.mean(axis=1, keepdims=True)).std())
@@ -122,7 +122,7 @@ def fit_link(scores: Floats, targets: Floats, multiple: bool, bias_penalty: floa
         point -= step
     if point[0] < 0:  # Leaving a row out tilts useless scores against it, which is no signal.
         return fit_link(np.zeros_like(scores), targets, multiple, bias_penalty)
-    return Link(float(point[0]) * unit, point[1:])
+    return LinkFunction(float(point[0]) * unit, point[1:])
 
 
 def probabilities(logits: Floats, multiple: bool) -> Floats:
@@ -138,7 +138,8 @@ def _log_totals(logits: Floats, multiple: bool) -> Floats:
     if multiple:
         return np.logaddexp(0, logits)
     top = logits.max(axis=1, keepdims=True)
-    return top + np.log(np.exp(logits - top).sum(axis=1, keepdims=True))
+    totals: Floats = top + np.log(np.exp(logits - top).sum(axis=1, keepdims=True))
+    return totals
 
 
 def _hessian(inputs: Floats, probs: Floats, multiple: bool) -> Floats:

@@ -24,7 +24,7 @@ from kvgrove.labels.templates.parse import (
     Choice,
     FreeText,
     ParsedTemplate,
-    Part,
+    TemplatePart,
     Value,
     parse_template,
 )
@@ -153,7 +153,7 @@ class _TemplateForm(Form):
         )
         return context + Marked.whole(content[len(kept) :])
 
-    def _render(self, parts: Sequence[Part], known: Mapping[str, str]) -> str:
+    def _render(self, parts: Sequence[TemplatePart], known: Mapping[str, str]) -> str:
         text = ""
         for part in parts:
             if isinstance(part, str):

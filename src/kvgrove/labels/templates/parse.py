@@ -77,7 +77,7 @@ class Extraction(Field):
 
 
 Slot = Choice | FreeText | Pattern | MultipleChoice | Extraction
-Part = str | Value | Slot  # Two strings never stand side by side, and none is empty.
+TemplatePart = str | Value | Slot  # Two strings never stand side by side, and none is empty.
 
 
 @dataclass(frozen=True)
@@ -85,14 +85,14 @@ class ParsedMessage:
     """One message of a template that is a chat."""
 
     keys: Mapping[str, Any]  # The role, and whatever else the message had beside its content.
-    parts: tuple[Part, ...]
+    parts: tuple[TemplatePart, ...]
 
 
 @dataclass(frozen=True)
 class ParsedTemplate:
     """A parsed template. If it is a chat, `parts` are those of the last of its `messages`."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[TemplatePart, ...]
     messages: tuple[ParsedMessage, ...] = ()
 
     def fields(self) -> Iterator[Value | Slot]:
@@ -182,8 +182,8 @@ def _is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
 
-def _parse_text(text: str, within: str) -> tuple[Part, ...]:
-    parts: list[Part] = []
+def _parse_text(text: str, within: str) -> tuple[TemplatePart, ...]:
+    parts: list[TemplatePart] = []
     literal, position = "", 0
     while brace := _BRACE.search(text, position):
         literal += text[position : brace.start()]

@@ -10,8 +10,8 @@ from pydantic import Field
 from starlette.responses import Response
 
 from kvgrove import Reply
+from kvgrove.calls.job import Event
 from kvgrove.chat.replies.parts import Part
-from kvgrove.frontend import Event
 from kvgrove.server.chats import ChatPrompt, Mode, ToolUse, arguments_text
 from kvgrove.server.dialects.chat import ChatFields, ChatMessages
 from kvgrove.server.fields import (

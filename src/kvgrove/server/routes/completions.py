@@ -9,7 +9,8 @@ from pydantic import Field
 from starlette.responses import Response
 
 from kvgrove import Reply
-from kvgrove.frontend import Event, check_lengths
+from kvgrove.calls.job import Event
+from kvgrove.frontend import check_lengths
 from kvgrove.server.fields import Prompts, SamplingRequest, TokenCount, prompt_bytes, split_prompts
 from kvgrove.server.jobs import Jobs, finish_reason, heading, stream_choices
 from kvgrove.server.logprobs import CompletionLogprobs, text_offsets
