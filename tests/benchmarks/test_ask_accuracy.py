@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import ask_accuracy
 
-pytestmark = pytest.mark.filterwarnings("ignore::kvgrove.LowMassWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::kvgrove.LowMassWarning")]
 
 
 def test_a_run_that_goes_on_gives_the_same_table(tiny_folder, tmp_path, capsys):

@@ -19,6 +19,8 @@ from benchmarks.peers.settings import BestSettings, default_settings
 from kvgrove.checkpoint import open_checkpoint
 from tests.support.tiny import random_ids
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def benchmark(tiny_folder, tmp_path):
@@ -127,7 +129,6 @@ def test_label_counts_the_prefix_once_and_gives_the_peer_a_sample(family_folder)
     assert list(map(len, sent)) == [16, 16, 1, 1, 1, 1]
 
 
-@pytest.mark.slow
 def test_all_peers_agree_with_us_on_a_real_model(benchmark, smollm_folder):
     status, results = benchmark("--cap", 600, model=smollm_folder)
 

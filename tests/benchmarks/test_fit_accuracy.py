@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import fit_accuracy
 
-pytestmark = pytest.mark.filterwarnings("ignore:No known row")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:No known row")]
 
 
 def test_a_run_that_goes_on_adds_only_what_is_missing(tiny_folder, tmp_path, capsys):

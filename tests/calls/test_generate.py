@@ -204,7 +204,7 @@ def test_slide_equals_a_window_cut_by_hand(new_engine, length, keep, options):
 
 @pytest.mark.slow_on_transformers
 def test_a_sliding_chat_keeps_its_system_message_and_most_turns_hit(new_engine, assert_same):
-    engine, messages = new_engine(context_size=900), [{"role": "system", "content": "BE BRIEF."}]
+    engine, messages = new_engine(context_size=580), [{"role": "system", "content": "BE BRIEF."}]
     request = {"overflow": "slide", "max_tokens": 2, "ignore_eos": True}
     seen = reused = 0
     for turn in range(200):  # The context holds about twenty.
@@ -216,7 +216,7 @@ def test_a_sliding_chat_keeps_its_system_message_and_most_turns_hit(new_engine, 
 
     kept = len(engine.tokenize("<|im_start|>system\nBE BRIEF.<|im_end|>\n<|im_start|>user\n"))
     window = chat.tokens[:kept] + chat.tokens[kept + reply.dropped_tokens :]
-    assert reply.dropped_tokens > 7 * 900
+    assert reply.dropped_tokens > 8 * 580
     assert_same(reply.logprobs, new_engine().generate(window, **request).logprobs)
     assert reused > 0.8 * seen
 

@@ -70,7 +70,7 @@ def test_bad_windows_are_refused(new_engine, keywords):
 
 @pytest.mark.parametrize(
     ("call", "advice"),
-    [("generate", "overflow='slide'"), ("logprobs", "window="), ("logits", "Shorten it.")],
+    [("generate", "overflow='slide'"), ("logprobs", "window="), ("logits", "Shorten it, or")],
 )
 def test_a_prompt_past_the_context_gets_advice_that_works_for_its_call(new_engine, call, advice):
     with pytest.raises(kvgrove.ContextOverflow) as refusal:

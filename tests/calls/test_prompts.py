@@ -78,15 +78,18 @@ def test_a_context_in_a_string_warns(engine):
 
 
 def test_sampling_settings_at_temperature_0_warn_and_change_nothing(engine):
-    greedy = engine.generate("so", max_tokens=3, top_p=1, top_k=0, seed=1)
+    greedy = engine.generate("a tree", max_tokens=3, top_p=1, top_k=0, seed=1)
     with pytest.warns(UserWarning, match="all samples are equal"):
-        replies = engine.sample("so", n=3, max_tokens=3)
+        replies = engine.sample("a tree", n=3, max_tokens=3)
     with pytest.warns(UserWarning, match="top_p has no effect") as caught:
-        replies += [engine.generate("so", max_tokens=3, top_p=0.9) for _ in range(3)]
-    engine.sample("so", n=2, max_tokens=1, temperature=1, top_p=0.9)
-    frontend.start_samples(engine, "so", samples=2, max_tokens=1, top_p=0.9)  # As a server does.
+        replies += [engine.generate("a tree", max_tokens=3, top_p=0.9) for _ in range(3)]
+    engine.sample("a tree", n=2, max_tokens=1, temperature=1, top_p=0.9)
+    frontend.start_samples(
+        engine, "a tree", samples=2, max_tokens=1, top_p=0.9
+    )  # As a server does.
 
     assert [reply.tokens for reply in replies] == [greedy.tokens] * 6
+    assert len(greedy.tokens) == 3
     assert len(caught) == 1
 
 

@@ -38,7 +38,7 @@ def test_spaces_in_an_option_can_be_seen(run):
 
 def test_a_low_mass_is_a_plain_warning(run):
     warnings.simplefilter("default")
-    result = run("score", "Well?", "--options", "ABCD|EFGH")
+    result = run("score", "Well?", "--options", "ABCD|EFGH", "--no-cache-dir")
     assert result.status == 0
     assert result.err.startswith("warning: ")
     assert ".py" not in result.err

@@ -75,6 +75,7 @@ def distinct_tokens(task, engine):
     return len(engine.tokenize(head)), count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["in process", "through the server"])
 def test_a_few_shot_task_matches_hf_and_computes_the_shots_once(engine, task, expected, way):
     with serving(engine) as server, work(engine) as done:

@@ -155,7 +155,7 @@ sys.exit(main(["serve", "--port", "0", *sys.argv[1:]]))
         server = subprocess.Popen(command, **streams, **OWN_CONSOLE)
     try:
         wait_until(lambda: b"http://" in log.read_bytes() or server.poll() is not None, 200)
-        url = next(word for word in log.read_bytes().split() if word.startswith(b"http://"))
+        *_, url = (word for word in log.read_bytes().split() if word.startswith(b"http://"))
         with httpx.Client(base_url=url.decode(), trust_env=False, timeout=120) as http:
             cold, warm = (http.post("/v1/completions", json=request).json() for _ in range(2))
         (home / "stop").touch()

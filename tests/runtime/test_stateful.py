@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -104,6 +104,7 @@ class Machine(RuleBasedStateMachine):
     def add(self, kind, instance, prompt, scope, count):
         if kind == "slide":
             prompt = (prompt * CONTEXT)[: CONTEXT - 1]
+            count += 3  # So that it does slide.
         if kind == "logits":
             work = LastLogits(
                 instance.tree, prompt, scope, min(count + 1, len(prompt)), len(toy.TOKENS)
@@ -397,9 +398,14 @@ def test_any_interleaving_keeps_answers_right_and_pages_accounted_for(
 ):
     tokenizer, seen = read_tokenizer_folder(tiny_folder), Counter()
 
-    run_state_machine_as_test(
-        lambda: Machine(tokenizer, seen, **options),
-        settings=settings(max_examples=runs, stateful_step_count=30, phases=[Phase.generate]),
-    )
+    # Hypothesis also draws constants from the modules that are loaded, so its examples depend on
+    # the tests that ran before. If they missed a rare event, more are run.
+    for number in range(5):
+        run_state_machine_as_test(
+            seed(number)(lambda: Machine(tokenizer, seen, **options)),
+            settings=settings(max_examples=runs, stateful_step_count=30, phases=[Phase.generate]),
+        )
+        if events <= set(+seen):
+            break
 
     assert set(+seen) == events

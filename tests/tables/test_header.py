@@ -243,6 +243,6 @@ def test_a_table_gives_exactly_its_rows_or_is_refused_with_a_line(read, table, n
     event("refused" if refusal else "read")
     if refusal:
         assert re.search(r"line \d", refusal)
-        assert re.search("--header-line|--no-quotes", refusal)
+        assert re.search("--header-line|--no-quotes", refusal), content
     else:
         assert found == rows

@@ -66,10 +66,13 @@ def test_an_option_does_not_absorb_a_longer_one(engine):
 
     scores = engine.score("Rating:", options)
 
-    one, two, ten = (math.exp(logprob_of(engine, "Rating:", option)) for option in options)
-    expected = [math.log(one - ten), math.log(two), math.log(ten)]
+    def prob(text):
+        return math.exp(logprob_of(engine, "Rating:", text))
+
+    one, two = (prob(n) - math.fsum(prob(f"{n}{d}") for d in range(10)) for n in options[:2])
+    expected = [math.log(one), math.log(two), math.log(prob(" 10"))]
     assert list(scores.logprobs.values()) == pytest.approx(expected, abs=1e-9)
-    assert scores.logprobs[" 1"] < math.log(one) - 1e-8
+    assert scores.logprobs[" 1"] < math.log(prob(" 1")) - 1e-8
 
 
 def test_options_with_one_first_word_are_scored_whole(engine):

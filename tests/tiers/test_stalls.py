@@ -84,7 +84,7 @@ def test_closing_gives_up_on_a_locked_index_and_says_why(tiered, reused, tmp_pat
         warnings.simplefilter("always")
         with tiered(timeout=0.2) as engine:
             assert reused(engine, IDS) == 0
-        wait_until(lambda: engine._instance.runner.tier_counts()["disk"].failures["read"])
+        wait_until(lambda: engine._instance.tier_counts()["disk"].failures["read"])
     assert ["Resume or end that process" in str(each.message) for each in caught] == [True]
 
 
