@@ -173,3 +173,22 @@ def test_any_mix_under_pressure_gives_a_roomy_engines_replies(
                 assert_same_reply(reply, roomy.generate(prompt, **how))
                 texts.append([*prompt, *reply.tokens])
         assert engine.stats().cached_tokens > 500
+
+
+@pytest.mark.slow
+def test_32_windows_of_1024_run_in_a_quarter_of_their_state(new_engine, family_folder, tmp_path):
+    length = 32 * 1024
+    sizes = {"sliding_window": 1024, "max_position_embeddings": 2 * length}
+    folder, text = family_folder("gemma3_text", **FIVE_TO_ONE, **sizes), random_ids(length)
+    engine, later = (new_engine(folder, memory=length * 6 * 4 * 32 // 4) for _ in range(2))
+    cold = new_engine(folder).logits
+
+    with engine.context(text[: length // 2]).pin():
+        reply = engine.generate(text, max_tokens=8, ignore_eos=True)
+        assert computed_for(engine, cold, [*text, *reply.tokens, 7]) <= 1 + 32
+        reply.context.save(tmp_path / "state")
+        assert computed_for(engine, cold, [*text[: length // 2], 7]) <= 1 + 32
+    with work(later) as restoring:
+        later.restore(tmp_path / "state")
+
+    assert restoring.computed + computed_for(later, cold, [*text, *reply.tokens, 7]) <= 1 + 32
