@@ -1,8 +1,9 @@
-"""Where a sequence should be resumable, in a model that cannot resume at every token.
+"""Candidate points to resume a sequence from, in a model that cannot resume at every token.
 
 A hybrid resumes only from a snapshot, and a model with sliding windows only where the window before
-that position is whole. Both keep what they need at the points chosen here. A point changes speed
-only: without one, a hit replays the tokens from an earlier one.
+that position is whole. This module only holds the candidates. `Recurrence.choose` in snapshots.py
+picks those that get a snapshot, and `SlidingWindow` keeps the window before each. A point changes
+speed only: without one, a hit replays the tokens from an earlier one.
 """
 
 from collections.abc import Sequence
@@ -12,8 +13,8 @@ from kvgrove.batch import PAGE_SIZE
 
 NEAR = 31  # A sequence that others go on from has a point within so many tokens of its end.
 SHORTEST_INTERVAL, _LONGEST_INTERVAL = 1024, 8192
-# Text that is added may change a prompt's last word, and a chat's next turn may lack all that
-# opened the reply.
+# How many tokens before a prompt's end its point lies. Added text may change how the last word is
+# tokenized, and a chat's next turn may leave out the tokens that opened the reply.
 _PREFIX_MARGIN, _CHAT_MARGIN = 8, 24
 
 

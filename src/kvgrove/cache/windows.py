@@ -6,7 +6,8 @@ memory is free, and are the first to go when it is not, except before a resume p
 
 A window that has gone cannot be rebuilt from the tokens just before it, since each layer's window
 depends on that of the layer below. So a hit resumes from the last position whose window is whole.
-Its replay writes both kinds of page, and gives those that were there the bits that they had.
+The tokens after it are computed again, which writes both the tree's pages and the window pages.
+A page that was still cached is overwritten with identical values.
 """
 
 from collections.abc import Iterable, Sequence
@@ -56,7 +57,10 @@ class SlidingWindow:
         self._interval = interval(pages_for(tree.reach) * tree.window_pages.size, tree.page_bytes)
 
     def resume(self, limit: int) -> None:
-        """Go to the last whole window up to `limit`, where it leaves what was cached."""
+        """Move to the last position up to `limit` whose window is whole, and hold that window.
+
+        A `limit` past its own last step is the end of a cache hit, and is noted as a fork.
+        """
         if limit > self._added:
             self._fork = limit
         self.position = last_whole_window(self._tree, self._pages, limit)

@@ -17,7 +17,7 @@ from kvgrove.runtime.instance import Instance
 
 # The tokens after those that all options share with the prompt. A path also names the row of
 # logits that follows it.
-Path = tuple[int, ...]
+TokenPath = tuple[int, ...]
 
 _DIGITS = tuple("0123456789")
 _DIGIT_TOKENS: WeakKeyDictionary[Instance, list[int]] = WeakKeyDictionary()
@@ -50,7 +50,7 @@ class OptionTree:
         own = {path: texts[option] for path, option in self.options.items()}
         self.numbers = {p for p, text in own.items() if whole_numbers and text.endswith(_DIGITS)}
         self.digits = _digit_tokens(instance) if self.numbers else []
-        following: dict[Path, dict[int, None]] = {}  # The values are ordered sets.
+        following: dict[TokenPath, dict[int, None]] = {}  # The values are ordered sets.
         for path in self.options:
             for depth, token in enumerate(path):
                 following.setdefault(path[:depth], {})[token] = None
@@ -60,7 +60,7 @@ class OptionTree:
         self.runs = runs_of(following)
 
     @property
-    def key(self) -> tuple[int, tuple[Path, ...]]:
+    def key(self) -> tuple[int, tuple[TokenPath, ...]]:
         """A value that is equal for trees of the same options that can stand in for each other."""
         return self.replaced, tuple(self.options)
 
@@ -74,15 +74,15 @@ class OptionTree:
             )
 
     def logprobs(
-        self, steps: Mapping[Path, float], digit_mass: Mapping[Path, float]
-    ) -> dict[Path, float]:
+        self, steps: Mapping[TokenPath, float], digit_mass: Mapping[TokenPath, float]
+    ) -> dict[TokenPath, float]:
         """Work out each option's logprob.
 
         `steps` has the logprob of each path's last token. `digit_mass` has the probability that a
         digit follows, for those of the `numbers` whose row was computed.
         """
 
-        def after(path: Path, start: int) -> float:
+        def after(path: TokenPath, start: int) -> float:
             return math.fsum(steps[path[: depth + 1]] for depth in range(start, len(path)))
 
         # "New" also begins "New York", so what goes on to another option is taken out of it.
@@ -92,9 +92,11 @@ class OptionTree:
             nearest = next((n for n in range(len(path) - 1, 0, -1) if path[:n] in longer_mass), 0)
             if nearest and not (path[:nearest] in digit_mass and path[nearest] in digits):
                 longer_mass[path[:nearest]] += math.exp(after(path, nearest))
-        return {path: after(path, 0) + log_rest(longer_mass[path]) for path in self.options}
+        return {path: after(path, 0) + log_one_minus(longer_mass[path]) for path in self.options}
 
-    def _tokenize(self, prompt: Prompt, texts: Mapping[Any, str]) -> tuple[int, dict[Path, Any]]:
+    def _tokenize(
+        self, prompt: Prompt, texts: Mapping[Any, str]
+    ) -> tuple[int, dict[TokenPath, Any]]:
         """Count the tokens that all options share with the prompt, and find each one's path."""
         instance, tokens = self.instance, prompt.tokens
         endings = {}  # Not whole sequences: there may be thousands, after a long prompt.
@@ -111,7 +113,7 @@ class OptionTree:
                 "An option merges with the prompt's first token, so nothing is left to predict "
                 "it from. Lengthen the prompt."
             )
-        options: dict[Path, Any] = {}
+        options: dict[TokenPath, Any] = {}
         for option, (kept, ending) in endings.items():
             path = tokens[shared:kept] + ending
             if path in options:
@@ -123,9 +125,9 @@ class OptionTree:
         return shared, options
 
 
-def runs_of(rows: Iterable[Path]) -> list[list[Path]]:
+def runs_of(rows: Iterable[TokenPath]) -> list[list[TokenPath]]:
     """Group rows into runs in which each row extends the one before. A run is one request."""
-    runs: list[list[Path]] = []
+    runs: list[list[TokenPath]] = []
     for row in sorted(rows):  # A row's first extension comes right after it.
         if runs and runs[-1][-1] == row[:-1]:
             runs[-1].append(row)
@@ -134,12 +136,14 @@ def runs_of(rows: Iterable[Path]) -> list[list[Path]]:
     return runs
 
 
-def log_rest(prob: float) -> float:
+def log_one_minus(prob: float) -> float:
     """Return the logarithm of 1 - `prob`, which stays finite if rounding takes `prob` to 1."""
     return math.log1p(-min(prob, _NEARLY_ALL))
 
 
-def _distinct_starts(options: Mapping[Path, Any], texts: Mapping[Any, str]) -> dict[Path, Any]:
+def _distinct_starts(
+    options: Mapping[TokenPath, Any], texts: Mapping[Any, str]
+) -> dict[TokenPath, Any]:
     """Shorten each path to the start that no other has. One with a digit stays whole."""
     users = Counter(path[:depth] for path in options for depth in range(1, len(path) + 1))
     starts = {}

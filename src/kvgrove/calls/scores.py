@@ -17,7 +17,7 @@ from kvgrove.batch import Answer, Extra
 from kvgrove.cache.lease import Lease
 from kvgrove.calls.context import Prompt, Prompts, run_each
 from kvgrove.calls.notices import warn_once
-from kvgrove.calls.option_tree import OptionTree, Path, log_rest, runs_of
+from kvgrove.calls.option_tree import OptionTree, TokenPath, log_one_minus, runs_of
 from kvgrove.errors import InvalidRequest
 from kvgrove.runtime.instance import Instance
 from kvgrove.runtime.work import Work
@@ -152,15 +152,15 @@ class Scoring:
             self.runs = runs_of(row for row in tree.next_tokens if len(row) <= self._room)
         self._missing_rows = sum(map(len, self.runs))
         self._checks_left = _MOST_CHECKS
-        self._steps: dict[Path, float] = {}  # The logprob of a path's last token.
-        self._digit_mass: dict[Path, float] = {}  # The probability that a digit follows a number.
-        self._greedy: dict[Path, int] = {}
+        self._steps: dict[TokenPath, float] = {}  # The logprob of a path's last token.
+        self._digit_mass: dict[TokenPath, float] = {}  # The probability that a digit follows.
+        self._greedy: dict[TokenPath, int] = {}
 
     def works(self) -> Iterator[Work]:
         return (_ScoringWork(self, run) for run in self.runs)
 
     def take(self, work: Work) -> None:
-        """Count one of `works` that has ended. They may come in any order."""
+        """Note how many tokens a finished work found cached. The scores report the fewest."""
         self._cached = min(self._cached, work.cached_tokens)
 
     def read(self) -> Scored:
@@ -171,7 +171,7 @@ class Scoring:
 
     def warning(self, mass: float, advice: str = "Check the spaces, or ask more clearly.") -> str:
         """Word the warning of a low `mass`."""
-        wanted: Path = ()
+        wanted: TokenPath = ()
         while wanted in self._greedy:
             wanted = (*wanted, self._greedy[wanted])
         show = self.tree.instance.tokenizer.show
@@ -181,13 +181,13 @@ class Scoring:
             f"mean little. After {before!r} the model wanted to write {show(wanted)!r}. {advice}"
         )
 
-    def wanted_tokens(self, row: Path) -> list[int]:
+    def wanted_tokens(self, row: TokenPath) -> list[int]:
         """List the tokens whose logprobs are needed from a row."""
         digits = self.tree.digits if row in self.tree.numbers else []
         return self.tree.next_tokens.get(row, []) + digits
 
-    def keep(self, row: Path, logprobs: list[float], best: int) -> None:
-        """Keep the logprobs of a row's `wanted_tokens`, and the row's likeliest token."""
+    def record_row(self, row: TokenPath, logprobs: list[float], best: int) -> None:
+        """Record the logprobs of a row's `wanted_tokens`, and the row's likeliest token."""
         following = self.tree.next_tokens.get(row, [])
         self._greedy[row] = best
         self._missing_rows -= 1
@@ -196,9 +196,9 @@ class Scoring:
         if row in self.tree.numbers:
             self._digit_mass[row] = math.fsum(map(math.exp, logprobs[len(following) :]))
         if row not in self.tree.next_tokens:
-            self._logprobs[row] += log_rest(self._digit_mass[row])
+            self._logprobs[row] += log_one_minus(self._digit_mass[row])
 
-    def next_check(self) -> Path:
+    def next_check(self) -> TokenPath:
         """Choose a number whose row should be computed too, to see whether a digit follows it.
 
         That is the likeliest option, and then any with a large share. The choice depends on this
@@ -218,7 +218,7 @@ class Scoring:
         return ()
 
     @cached_property
-    def _logprobs(self) -> dict[Path, float]:
+    def _logprobs(self) -> dict[TokenPath, float]:
         """Each option's logprob, once the `runs` are computed. Later checks update it in place."""
         return self.tree.logprobs(self._steps, self._digit_mass)
 
@@ -229,11 +229,11 @@ class _ScoringWork(Work):
     Doing them in the same work keeps the prompt from being evicted in between.
     """
 
-    def __init__(self, scoring: Scoring, run: list[Path]) -> None:
+    def __init__(self, scoring: Scoring, run: list[TokenPath]) -> None:
         prompt, self._scoring = scoring.prompt, scoring
         tokens = prompt.tokens[: scoring.shared] + run[-1]
         super().__init__(scoring.tree.instance.tree, tokens, prompt.scope, len(run))
-        self._check: Path = ()
+        self._check: TokenPath = ()
         if scoring.tree.numbers:
             self.forks_at = scoring.shared
 
@@ -253,9 +253,9 @@ class _ScoringWork(Work):
 
     def _keep(self, position: int, answer: Answer, best: int) -> None:
         assert answer.logprobs is not None
-        self._scoring.keep(self._row_at(position), answer.logprobs.tolist(), best)
+        self._scoring.record_row(self._row_at(position), answer.logprobs.tolist(), best)
 
-    def _row_at(self, position: int) -> Path:
+    def _row_at(self, position: int) -> TokenPath:
         return tuple(self.tokens[self._scoring.shared : position + 1])
 
 

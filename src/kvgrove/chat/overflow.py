@@ -49,7 +49,10 @@ def kept_messages(
 
 
 def _starts(messages: Sequence[Message], first: int) -> tuple[list[int], list[int]]:
-    """Where turns begin, and where the assistant goes on after results. Neither parts a call."""
+    """The indices at which user turns begin, and those at which the assistant's replies begin.
+
+    A cut at any of them keeps each tool call together with its result.
+    """
     turns, rounds, awaits_result = [], [], False
     for index in range(len(messages) - 1, first, -1):
         role = messages[index]["role"]

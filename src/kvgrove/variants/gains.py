@@ -30,7 +30,7 @@ def paired_gain(scores: Sequence[float], base_scores: Sequence[float]) -> Gain:
     return Gain(count, float(np.mean(scores)), float(gains.mean()), float(noise))
 
 
-def chance_of_gain(gains: NDArray[np.float64]) -> float:
+def permutation_p_value(gains: NDArray[np.float64]) -> float:
     """The one-sided p-value of a paired permutation test.
 
     If a variant is just like its base, each item's gain could as well have had the other sign.

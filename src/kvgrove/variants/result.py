@@ -11,7 +11,7 @@ import numpy as np
 
 from kvgrove.errors import Error
 from kvgrove.extras import install_hint
-from kvgrove.variants.gains import SIGNIFICANCE, Gain, chance_of_gain, paired_gain
+from kvgrove.variants.gains import SIGNIFICANCE, Gain, paired_gain, permutation_p_value
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Sweep:
         self._item_count, self._final = item_count, paired_gain(*held_out)
         self.leader: Any = None if leader is None else leader.key
         self.gain = self._final.mean
-        self.p_value = math.nan if leader is None else chance_of_gain(np.subtract(*held_out))
+        self.p_value = math.nan if leader is None else permutation_p_value(np.subtract(*held_out))
         self.best: Any = self.leader if self.p_value <= SIGNIFICANCE else None
         self.failures = {t.key: t.error for t in trials if t.error is not None}
 

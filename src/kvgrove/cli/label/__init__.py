@@ -1,1 +1,1 @@
-"""The commands that label a table: `fill` and `ask`."""
+"""The commands that label a table, `fill` and `ask`, and `fit`, which learns from one."""

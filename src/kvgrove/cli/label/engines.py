@@ -26,17 +26,19 @@ class Filler:
     start_seconds: Callable[[], float] = lambda: 0.0  # Known with the first row.
 
 
-def load_as_begun(flags: EngineFlags, begun_with: str) -> tuple[EngineFlags, Engine] | None:
-    """Load the model in the arithmetic that gives the fingerprint `begun_with`, or return None."""
+def load_matching_fingerprint(
+    flags: EngineFlags, fingerprint: str
+) -> tuple[EngineFlags, Engine] | None:
+    """Load the model in the arithmetic that gives this `fingerprint`, or return None."""
     engine = flags.load()
-    if engine.fingerprint == begun_with:
+    if engine.fingerprint == fingerprint:
         return flags, engine
     engine.close()
     if not engine.exact or flags.keywords.get("precision", "auto") != "auto":
         return None
     portable = replace(flags, keywords={**flags.keywords, "precision": "portable"})
     engine = portable.load()
-    if engine.fingerprint != begun_with:
+    if engine.fingerprint != fingerprint:
         engine.close()
         return None
     note("Going on with --precision portable, as the rows so far.")

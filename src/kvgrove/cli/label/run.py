@@ -11,7 +11,7 @@ from typing import TextIO
 from kvgrove import Engine, Row, frontend
 from kvgrove.cli.label.columns import gold_columns, is_gold, subject_columns
 from kvgrove.cli.label.counts import RunCounts
-from kvgrove.cli.label.engines import Filler, load_as_begun, open_filler
+from kvgrove.cli.label.engines import Filler, load_matching_fingerprint, open_filler
 from kvgrove.cli.label.table_flags import InputFlags, TableFlags
 from kvgrove.cli.label.task_files import TaskFile, digest
 from kvgrove.cli.options import EngineFlags
@@ -175,7 +175,7 @@ class LabelRun:
             return self.flags, self.flags.load()
         model = str(begun.made_from.get("model"))
         output.compare(Provenance({"model": model, **plan.made_from}), begun)
-        if loaded := load_as_begun(self.flags, model):
+        if loaded := load_matching_fingerprint(self.flags, model):
             return loaded
         if not begun.is_older:
             raise output.changed(["model"])

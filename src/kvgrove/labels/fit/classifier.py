@@ -10,7 +10,7 @@ from kvgrove.calls.notices import warn_once
 from kvgrove.checks import flag
 from kvgrove.labels.ask import AskTask
 from kvgrove.labels.fit import file
-from kvgrove.labels.fit.head import Training
+from kvgrove.labels.fit.head import FitResult
 from kvgrove.labels.fit.known import fitted_slots, read_known, unseen_options
 from kvgrove.labels.fit.learn import train
 from kvgrove.labels.fit.report import FitReport
@@ -25,9 +25,9 @@ class Classifier:
     Make one with `Engine.fit` or `Classifier.load`. It holds the known rows, and no engine.
     """
 
-    def __init__(self, training: Training) -> None:
-        self._training = training
-        self._refits: dict[str, Training] = {}
+    def __init__(self, result: FitResult) -> None:
+        self._result = result
+        self._refits: dict[str, FitResult] = {}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Classifier:
@@ -36,30 +36,30 @@ class Classifier:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the classifier and its known rows to a file, which is replaced atomically."""
-        file.write(path, self._training)
+        file.write(path, self._result)
 
     @cached_property
     def report(self) -> FitReport:
         """A report on the known rows, in which no row is judged by a fit that saw it."""
-        return FitReport(self._training)
+        return FitReport(self._result)
 
     @property
     def questions(self) -> dict[str, Question]:
         """The questions by name, fitted or not."""
-        return dict(self._training.task.questions)
+        return dict(self._result.task.questions)
 
     @property
     def columns(self) -> list[Any]:
         """The columns of a record that the model sees."""
-        return list(self._training.known.columns)
+        return list(self._result.known.columns)
 
     @property
     def instructions(self) -> str | None:
         """The text that goes before the questions and their examples."""
-        return self._training.task.instructions or None
+        return self._result.task.instructions or None
 
     def __repr__(self) -> str:
-        names, rows = ", ".join(map(repr, self._training.lessons)), self._training.known.rows
+        names, rows = ", ".join(map(repr, self._result.fits)), self._result.known.rows
         return f"<Classifier for {names}, fitted on {len(rows):,} known rows>"
 
 
@@ -79,6 +79,6 @@ def ask_task(
 ) -> AskTask:
     """The task of `Engine.ask`, for questions or for a classifier."""
     if isinstance(questions, Classifier):
-        training, refits = questions._training, questions._refits
-        return ClassifierTask(training, refits, instructions, columns, overflow)
+        result, refits = questions._result, questions._refits
+        return ClassifierTask(result, refits, instructions, columns, overflow)
     return AskTask(questions, instructions, columns, overflow)

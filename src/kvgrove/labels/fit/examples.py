@@ -30,7 +30,10 @@ def describe(question: Question, option: Any) -> str:
 
 
 def opening(question: Question, instructions: str) -> str:
-    """The start of the prompt, up to the first text. Examples gain nothing in a chat template."""
+    """The start of the prompt, up to the first text.
+
+    It is plain text, because putting the examples in a chat template did not improve accuracy.
+    """
     *others, last = question._words.values()
     listed = f"{', '.join(others)} or {last}" if others else last
     rule = f"Answer with all that apply: {listed}." if question.multiple else f"Answer {listed}."

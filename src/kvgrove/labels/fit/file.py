@@ -13,7 +13,7 @@ from kvgrove.errors import StateError
 from kvgrove.files import open_regular
 from kvgrove.labels.ask import AskTask
 from kvgrove.labels.cells import as_json
-from kvgrove.labels.fit.head import Head, Lesson, Training
+from kvgrove.labels.fit.head import FitResult, Head, QuestionFit
 from kvgrove.labels.fit.known import Known, KnownRow, check_enough, fitted_slots
 from kvgrove.labels.questions import question_from_json, question_to_json
 from kvgrove.state_file.container import Container, Spec, write_container
@@ -33,19 +33,19 @@ def is_classifier_file(path: str | os.PathLike[str]) -> bool:
     return len(start) == LENGTH_BYTES and int.from_bytes(start, "little") <= MAX_HEADER_BYTES
 
 
-def write(path: str | os.PathLike[str], training: Training) -> None:
-    for name, question in training.task.questions.items():
+def write(path: str | os.PathLike[str], result: FitResult) -> None:
+    for name, question in result.task.questions.items():
         with blaming(f"The question {name!r} cannot be saved"):
             question_from_json(question_to_json(question))
     names = {np.dtype(code): name for name, code in _TYPES.items()}
     tensors = {
         name: (Spec(names[array.dtype], array.shape), array.data)
-        for name, array in _encode(training).items()
+        for name, array in _encode(result).items()
     }
     write_container(path, {"format": _FORMAT, "version": _VERSION}, tensors)
 
 
-def read(path: str | os.PathLike[str]) -> Training:
+def read(path: str | os.PathLike[str]) -> FitResult:
     """Raises `OSError` if the file cannot be read, and `StateError` if it is no classifier."""
     with open_regular(path) as file:
         container = _ClassifierContainer(file, os.fspath(path))
@@ -65,8 +65,8 @@ def read(path: str | os.PathLike[str]) -> Training:
             raise container.refusal(f"is damaged: its content is not valid ({error})") from None
 
 
-def content_digest(training: Training) -> str:
-    return digest(*(array.tobytes() for array in _encode(training).values()))
+def content_digest(result: FitResult) -> str:
+    return digest(*(array.tobytes() for array in _encode(result).values()))
 
 
 class _ClassifierContainer(Container):
@@ -74,36 +74,36 @@ class _ClassifierContainer(Container):
         return StateError(f"{self.name} {problem}. Fit it again, or use a good copy.")
 
 
-def _encode(training: Training) -> _Tensors:
-    task, known, tensors = training.task, training.known, {}
-    lessons = []
-    for number, (name, lesson) in enumerate(training.lessons.items()):
-        head = lesson.head
-        lessons.append(
+def _encode(result: FitResult) -> _Tensors:
+    task, known, tensors = result.task, result.known, {}
+    fits = []
+    for number, (name, fit) in enumerate(result.fits.items()):
+        head = fit.head
+        fits.append(
             {
                 "question": name,
                 "gold": as_json(known.gold[name]),
                 "examples": head.examples,
                 "pooled": head.pooled,
-                "unfitted": lesson.unfitted,
+                "unfitted": fit.plain_was_right,
             }
         )
         tensors[f"{number}.weights"] = np.ascontiguousarray(head.weights, _TYPES["F32"])
         tensors[f"{number}.bias"] = np.ascontiguousarray(head.bias, _TYPES["F64"])
-        tensors[f"{number}.held_out"] = np.ascontiguousarray(lesson.held_out, _TYPES["F32"])
+        tensors[f"{number}.held_out"] = np.ascontiguousarray(fit.held_out, _TYPES["F32"])
     description = {
-        "stamp": training.stamp,
+        "stamp": result.stamp,
         "questions": {name: question_to_json(each) for name, each in task.questions.items()},
         "instructions": task.instructions,
         "columns": as_json(known.columns),
         "index_names": as_json(known.index_names),
         "rows": [[as_json(row.index), row.cells, row.answers] for row in known.rows],
-        "lessons": lessons,
+        "lessons": fits,
     }
     return tensors | {"description": np.frombuffer(json.dumps(description).encode(), np.uint8)}
 
 
-def _decode(tensors: _Tensors) -> Training:
+def _decode(tensors: _Tensors) -> FitResult:
     fields = json.loads(tensors["description"].tobytes())
     questions = {name: question_from_json(each) for name, each in fields["questions"].items()}
     task = AskTask(questions, fields["instructions"])
@@ -113,26 +113,26 @@ def _decode(tensors: _Tensors) -> Training:
         _hashable(fields["index_names"]),
         [KnownRow(_hashable(index), cells, answers) for index, cells, answers in fields["rows"]],
     )
-    slots, lessons = fitted_slots(task, known.gold), {}
+    slots, fits = fitted_slots(task, known.gold), {}
     for number, each in enumerate(fields["lessons"]):
         weights, bias, held_out = (
             tensors[f"{number}.{n}"] for n in ("weights", "bias", "held_out")
         )
         head = Head(each["examples"], each["pooled"], weights, bias)
-        lessons[each["question"]] = lesson = Lesson(head, held_out, each["unfitted"])
-        _check_lesson(lesson, known, each["question"], len(slots[each["question"]].options))
-    return Training(task, known, lessons, fields["stamp"])
+        fits[each["question"]] = fit = QuestionFit(head, held_out, each["unfitted"])
+        _check_fit(fit, known, each["question"], len(slots[each["question"]].options))
+    return FitResult(task, known, fits, fields["stamp"])
 
 
-def _check_lesson(lesson: Lesson, known: Known, name: str, options: int) -> None:
-    head, rows = lesson.head, known.rows
+def _check_fit(fit: QuestionFit, known: Known, name: str, options: int) -> None:
+    head, rows = fit.head, known.rows
     answers = [row.answers[name] for row in rows if name in row.answers]
     check_enough(name, answers)
     if not (
         head.bias.shape == (options,)
         and head.weights.shape[:-1] == (() if head.examples is None else (options,))
-        and lesson.held_out.shape == (len(rows), options)
-        and len(lesson.unfitted) == len(rows)
+        and fit.held_out.shape == (len(rows), options)
+        and len(fit.plain_was_right) == len(rows)
         and all(len(row.cells) == len(known.columns) for row in rows)
         and all(number in range(options) for answer in answers for number in answer)
         and np.isfinite(head.weights).all()

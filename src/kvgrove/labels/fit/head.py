@@ -41,21 +41,21 @@ class Head:
 
 
 @dataclass(frozen=True, eq=False)
-class Lesson:
+class QuestionFit:
     """What was learnt for one question, and how well that did on the known rows."""
 
     head: Head
     held_out: Floats  # [known rows, options]: cross-validated logits. NaN without an answer.
-    unfitted: Sequence[bool | None]  # Whether the plain question was right. None if not asked.
+    plain_was_right: Sequence[bool | None]  # For each known row. None if it was not asked.
 
 
 @dataclass(frozen=True, eq=False)
-class Training:
+class FitResult:
     """The input and the result of one call of `fit`."""
 
     task: AskTask
     known: Known
-    lessons: Mapping[str, Lesson]
+    fits: Mapping[str, QuestionFit]
     stamp: str  # Identifies the model and the prompts for which the heads are valid.
 
     @property

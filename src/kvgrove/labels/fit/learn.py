@@ -13,7 +13,7 @@ from kvgrove.calls.scores import are_numbers
 from kvgrove.checkpoint.fingerprint import digest
 from kvgrove.labels.ask import AskTask
 from kvgrove.labels.fit.examples import Examples, Features, describe, opening, solved
-from kvgrove.labels.fit.head import Head, Lesson, Training, plain_logits
+from kvgrove.labels.fit.head import FitResult, Head, QuestionFit, plain_logits
 from kvgrove.labels.fit.known import FEWEST_ROWS, Known, OptionSlot, fitted_slots
 from kvgrove.labels.fit.regression import Floats, Ridge, log_loss, select
 from kvgrove.labels.form import Form
@@ -29,7 +29,7 @@ _RECIPE = 1
 _MOST_EXAMPLES, _MOST_EXAMPLE_TOKENS = 32, 4096
 _MOST_ASKED = 200  # Rows on which the plain question is tried. It costs several times as much.
 # Ridge regression has intercepts already, while the plain question may need a large correction.
-_FIRM_BIAS, _LOOSE_BIAS = 10.0, 1.0
+_STRONG_BIAS_PENALTY, _WEAK_BIAS_PENALTY = 10.0, 1.0
 
 
 class _Case(NamedTuple):
@@ -46,18 +46,18 @@ def stamp_of(form: Form) -> str:
 
 def train(
     instance: Instance, task: AskTask, known: Known, scope: str | None, progress: bool
-) -> Training:
+) -> FitResult:
     """Learn each question that has known answers."""
     stamp = stamp_of(task.form(instance, scope))  # It also refuses what cannot be asked.
     texts = [subject_text(instance, known.record(row), None) for row in known.rows]
-    lessons = {}
+    fits = {}
     for name, slot in fitted_slots(task, known.gold).items():
         cases = [
             _Case(text, tuple(row.answers[name])) if name in row.answers else None
             for text, row in zip(texts, known.rows, strict=True)
         ]
-        lessons[name] = _Learner(instance, task, slot, scope, progress).learn(cases)
-    return Training(task, known, lessons, stamp)
+        fits[name] = _Learner(instance, task, slot, scope, progress).learn(cases)
+    return FitResult(task, known, fits, stamp)
 
 
 class _Learner:
@@ -75,7 +75,7 @@ class _Learner:
         self._question, self._instructions = task.questions[slot.name], task.instructions
         self._multiple = isinstance(slot, MultipleChoice)
 
-    def learn(self, by_row: Sequence[_Case | None]) -> Lesson:
+    def learn(self, by_row: Sequence[_Case | None]) -> QuestionFit:
         """`by_row` has None for each known row that lacks an answer to this question."""
         cases = _shuffled(filter(None, by_row))
         targets = self._targets(cases)
@@ -94,14 +94,14 @@ class _Learner:
         right_of: dict[_Case | None, bool] = dict(zip(cases, right, strict=False))
         logits_of[None] = np.full(targets.shape[1], np.nan)
         in_order = np.array([logits_of[case] for case in by_row], np.float32)
-        return Lesson(head, in_order, [right_of.get(case) for case in by_row])
+        return QuestionFit(head, in_order, [right_of.get(case) for case in by_row])
 
     def _from_examples(self, cases: Sequence[_Case], targets: Floats) -> tuple[Head, Floats]:
         """A head on the hidden states after solved examples, and its cross-validated logits."""
         examples, features = self._features(cases)
         # Each option's name is a row too, so that an option with few rows can still be chosen.
         all_targets = np.r_[targets, np.eye(targets.shape[1])] - 0.5 * self._multiple
-        variants = [all_targets, *(all_targets @ blur for blur in self._blurs())]
+        variants = [all_targets, *(all_targets @ matrix for matrix in self._neighbour_smoothing())]
         ridges = {False: Ridge(features[:, : features.shape[1] // 2]), True: Ridge(features)}
         candidates = [
             (scores[: len(cases)], dual, pooled)
@@ -109,7 +109,7 @@ class _Learner:
             for variant in variants
             for scores, dual in ridge.solutions(variant)
         ]
-        bias_penalty = _LOOSE_BIAS if self._multiple else _FIRM_BIAS
+        bias_penalty = _WEAK_BIAS_PENALTY if self._multiple else _STRONG_BIAS_PENALTY
         best = select([each[0] for each in candidates], targets, self._multiple, bias_penalty)
         _, dual, pooled = candidates[best.candidate]
         weights, intercepts = ridges[pooled].coefficients(dual, best.link.scale)
@@ -118,7 +118,7 @@ class _Learner:
     def _from_plain(self, logits: Sequence[Floats], targets: Floats) -> tuple[Head, Floats]:
         """A head that corrects the plain question, and its cross-validated logits."""
         mean = np.mean(logits, axis=0)
-        best = select([np.array(logits) - mean], targets, self._multiple, _LOOSE_BIAS)
+        best = select([np.array(logits) - mean], targets, self._multiple, _WEAK_BIAS_PENALTY)
         scale = np.array([best.link.scale], np.float32)
         return Head(None, False, scale, best.link.bias - scale * mean), best.held_out
 
@@ -181,7 +181,7 @@ class _Learner:
             row[list(case.answer)] = 1
         return targets
 
-    def _blurs(self) -> Iterator[Floats]:
+    def _neighbour_smoothing(self) -> Iterator[Floats]:
         """On a scale, a matrix that lets a known answer count for its neighbours too."""
         options = self._slot.options
         is_numeric = are_numbers(options)

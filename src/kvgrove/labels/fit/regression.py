@@ -120,7 +120,9 @@ def fit_link(scores: Floats, targets: Floats, multiple: bool, bias_penalty: floa
         while loss(point - step) > before:
             step /= 2
         point -= step
-    if point[0] < 0:  # Leaving a row out tilts useless scores against it, which is no signal.
+    # Leave-one-out scores that hold no information correlate negatively with the targets. A
+    # negative scale would exploit that artefact, so fit the biases alone.
+    if point[0] < 0:
         return fit_link(np.zeros_like(scores), targets, multiple, bias_penalty)
     return LinkFunction(float(point[0]) * unit, point[1:])
 

@@ -1,4 +1,4 @@
-"""A classifier where questions stand: the task that `ask` runs, and its form on an engine."""
+"""The task that `ask` runs when it is given a classifier, and that task's form on an engine."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -11,7 +11,7 @@ from kvgrove.errors import InvalidRequest
 from kvgrove.labels.ask import AskTask
 from kvgrove.labels.fit.examples import Examples, Features
 from kvgrove.labels.fit.file import content_digest
-from kvgrove.labels.fit.head import Training, fitted_answer, plain_logits
+from kvgrove.labels.fit.head import FitResult, fitted_answer, plain_logits
 from kvgrove.labels.fit.learn import stamp_of, train
 from kvgrove.labels.form import Calibration, Draft, Form, Single, Steps
 from kvgrove.labels.row import Schema
@@ -24,18 +24,18 @@ class ClassifierTask(AskTask):
 
     def __init__(
         self,
-        training: Training,
-        refits: dict[str, Training],
+        result: FitResult,
+        refits: dict[str, FitResult],
         instructions: str | None,
         columns: Any,
         overflow: str,
     ) -> None:
-        """`refits` keeps the trainings on other engines, by their stamps."""
-        own, shown = training.task, training.known.columns
+        """`refits` keeps the results of fitting on other engines, by their stamps."""
+        own, shown = result.task, result.known.columns
         super().__init__(
             own.questions, own.instructions, shown if columns is None else columns, overflow
         )
-        self._training, self._refits = training, refits
+        self._result, self._refits = result, refits
         if instructions not in (None, own.instructions):
             raise InvalidRequest(
                 "A classifier carries its instructions. To change them, fit again."
@@ -50,26 +50,26 @@ class ClassifierTask(AskTask):
     @property
     def digest(self) -> str:
         """A hash of all that the classifier's file holds."""
-        return content_digest(self._training)
+        return content_digest(self._result)
 
     def form(self, instance: Instance, scope: str | None = None) -> Form:
-        training = self._training
+        result = self._result
         whole = self._plain_form(instance, scope, self.questions)
-        if (stamp := stamp_of(whole)) != training.stamp:
+        if (stamp := stamp_of(whole)) != result.stamp:
             if stamp not in self._refits:
                 warn_once(
                     instance,
                     "The classifier comes from another model, arithmetic or chat template, so it "
-                    f"is fitted again from its {len(training.known.rows):,} known rows. Its report "
+                    f"is fitted again from its {len(result.known.rows):,} known rows. Its report "
                     "and its file stay those of the first fit.",
                 )
-                self._refits[stamp] = train(instance, training.task, training.known, scope, False)
-            training = self._refits[stamp]
-        lessons = training.lessons
-        asked = [n for n in self.questions if n not in lessons or lessons[n].head.examples is None]
+                self._refits[stamp] = train(instance, result.task, result.known, scope, False)
+            result = self._refits[stamp]
+        fits = result.fits
+        asked = [n for n in self.questions if n not in fits or fits[n].head.examples is None]
         if 0 < len(asked) < len(self.questions):
             whole = self._plain_form(instance, scope, asked)
-        return _ClassifierForm(self, training, whole, bool(asked), scope)
+        return _ClassifierForm(self, result, whole, bool(asked), scope)
 
     def _plain_form(self, instance: Instance, scope: str | None, names: Collection[str]) -> Form:
         questions = {name: self.questions[name] for name in names}
@@ -80,12 +80,12 @@ class _ClassifierForm(Form):
     """Answers some questions after their examples, and leaves the others to a plain form."""
 
     def __init__(
-        self, task: AskTask, training: Training, plain: Form, asks_plain: bool, scope: str | None
+        self, task: AskTask, result: FitResult, plain: Form, asks_plain: bool, scope: str | None
     ) -> None:
         """The `plain` form opens each row, whether or not it also `asks_plain` questions."""
-        self.instance, self._task, self._slots = plain.instance, task, training.slots
+        self.instance, self._task, self._slots = plain.instance, task, result.slots
         self._plain, self._asks_plain, self._scope = plain, asks_plain, scope
-        self._heads = {name: lesson.head for name, lesson in training.lessons.items()}
+        self._heads = {name: fit.head for name, fit in result.fits.items()}
         self._examples = {
             name: Examples(self.instance, head.examples, scope)
             for name, head in self._heads.items()

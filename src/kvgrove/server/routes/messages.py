@@ -22,7 +22,7 @@ from kvgrove.server.chats import (
     leave_out_hosted_tool,
     requested_keywords,
 )
-from kvgrove.server.dialects.blocks import (
+from kvgrove.server.dialects.messages import (
     BlockMessage,
     ClientTool,
     MessagesTool,
