@@ -271,3 +271,29 @@ def test_a_classifier_keeps_its_instructions_and_columns(shared, classifier):
         shared.ask(NEW, classifier, columns=["text", "truth"])
     with pytest.raises(InvalidRequest, match="no column 'text'"):
         shared.ask(pd.DataFrame({"body": ["fig"]}), classifier)
+
+
+def test_repeats_are_no_evidence_in_the_report(shared, classifier):
+    once, repeated = classifier.report, shared.fit(KNOWN + KNOWN[:20] * 9, QUESTIONS, gold=GOLD)
+
+    assert "60 known rows, each judged by a fit without it; repeats left out: 180" in words(
+        repeated.report
+    )
+    assert str(repeated.report).splitlines()[1:] == str(once).splitlines()[1:]
+    assert repeated.report.least_sure().equals(once.least_sure())
+
+
+def test_the_report_says_when_the_fit_saw_the_rows_that_judge_it(shared):
+    assert "Only 6 of these rows differ" in words(
+        shared.fit(KNOWN[:6] * 3, QUESTIONS, gold=GOLD).report
+    )
+
+
+def test_a_row_may_be_a_repeat_for_one_question_only(shared):
+    known = [row | {"tags": ["xy"[n % 2]]} for n, row in enumerate(KNOWN[:16])]
+    known.append(known[1] | {"truth": next(w for w in WORDS if w != known[1]["truth"])})
+    questions = QUESTIONS | {"tag": Question("Tags?", ["x", "y"], multiple=True)}
+
+    report = shared.fit(known, questions, gold=GOLD | {"tag": "tags"}).report
+
+    assert report.least_sure()[["kind", "tag"]].count().tolist() == [17, 16]
