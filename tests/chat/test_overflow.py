@@ -5,6 +5,7 @@ import random
 import pytest
 
 import kvgrove
+from kvgrove.chat.overflow import kept_messages
 from tests.support.chats import TEMPLATES, tool, write_chat_model
 
 SYSTEM = {"role": "system", "content": "Keep to the rules."}
@@ -98,3 +99,30 @@ def test_a_last_message_that_leaves_too_little_room_is_refused(load):
         chat(engine, messages, reserve=60)
     with pytest.raises(kvgrove.InvalidRequest, match="reserve"):
         chat(engine, messages, reserve=128)
+
+
+@pytest.mark.parametrize("closing", ["</think>", "</notes>"])
+def test_a_chat_that_fits_once_the_template_has_stripped_it_stays_whole(
+    new_engine, tmp_path, closing
+):
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content.split('END')[-1] }}\n{% endfor %}"
+    ).replace("END", closing)
+    engine = new_engine(write_chat_model(tmp_path, template), context_size=512)
+    messages = [message for number in range(6) for message in turn(number)][:-1]
+    for reply in messages[1::2]:
+        reply["content"] = "Let me think about it. " * 200 + closing + reply["content"]
+
+    assert chat(engine, messages) == engine.chat(messages)
+
+
+@pytest.mark.parametrize("estimate", [1, 100])
+def test_a_very_long_chat_is_never_rendered_whole(estimate):
+    messages, rendered = turn(0) * 5000, []
+
+    def fits(kept):
+        rendered.append(len(kept))
+        return len(kept) <= 40
+
+    assert kept_messages(messages, [estimate] * 10_000, 40, fits) == [*range(9960, 10_000)]
+    assert sum(rendered) < 500

@@ -14,6 +14,7 @@ from kvgrove.chat.render import Renderer
 from kvgrove.chat.replies.formats import BARE, THINK, CallFormat, Thinking
 from kvgrove.chat.replies.tools import ToolChoice
 from kvgrove.chat.replies.turn import Turn
+from kvgrove.chat.template import ChatTemplate
 from kvgrove.chat.time_limit import check_time, time_limit
 from kvgrove.errors import Error, InvalidRequest
 from kvgrove.text.tokenizer import Tokenizer
@@ -176,8 +177,7 @@ class Conversation:
 
         fixed, with_turn = (count(renderer.empty_chat(turns)) for turns in (1, 2))
         frame = max((with_turn - fixed) // 2, 1)
-        with_thinking = self._template.keeps_earlier_thinking
-        sizes = [frame + count(_text_of(each, with_thinking)) for each in renderer.messages]
+        sizes = [frame + count(_text_of(each, self._template)) for each in renderer.messages]
         return kept_messages(renderer.messages, sizes, limit - fixed, fits)
 
     def _without_format(self, choice: ToolChoice) -> tuple[CallFormat, ...]:
@@ -214,9 +214,13 @@ def _thought_of(message: Message, tags: Thinking) -> str:
     return str(message.get("reasoning_content") or inside).strip()
 
 
-def _text_of(message: Message, with_thinking: bool) -> str:
+def _text_of(message: Message, template: ChatTemplate) -> str:
     """Roughly what a template writes of a message, without its frame."""
     calls = [call["function"] for call in calls_of(message)]
-    thought = str(message.get("reasoning_content", "")) * with_thinking
+    text = message["content"]
+    if template.keeps_earlier_thinking:
+        text = f"{message.get('reasoning_content', '')}{text}"
+    elif message["role"] == "assistant":
+        text = text.rpartition((template.thinking or THINK).closing.strip())[2]
     written = json.dumps(calls, ensure_ascii=False, skipkeys=True, default=str) if calls else ""
-    return f"{thought}{message['content']}{written}"
+    return f"{text}{written}"

@@ -7,12 +7,13 @@ it depends on the messages alone, and stays where it is while the chat grows.
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import accumulate, takewhile
 
 from kvgrove.chat.messages import Message
 
 _STEPS_IN_ROOM = 2
-_ESTIMATE_MARGIN = 3  # What is this many times the room by the estimate is not even rendered.
+_ESTIMATE_MARGIN = 3  # The search begins with at most this many times the room, by the estimate.
 
 
 def system_count(messages: Sequence[Message]) -> int:
@@ -37,15 +38,25 @@ def kept_messages(
     step = max(room // _STEPS_IN_ROOM, 1)
     cuts = _cuts(turns, offsets, step)
     cuts += _cuts([turns[-1], *(at for at in rounds if at > turns[-1])], offsets, step)[1:]
-    likely = _ESTIMATE_MARGIN * max(room, 1)
-    cuts = [cut for cut in cuts if offsets[-1] - offsets[cut] <= likely] or cuts[-1:]
 
     def kept(cut: int) -> list[int]:
         return [*range(first), *turns[-1:] * (cut > turns[-1]), *range(cut, count)]
 
-    if len(cuts) == 1 or fits(kept(cuts[0])):
-        return kept(cuts[0])
-    return kept(cuts[bisect_left(cuts, True, 1, len(cuts) - 1, key=lambda cut: fits(kept(cut)))])
+    @cache
+    def is_enough(cut: int) -> bool:
+        return fits(kept(cut))
+
+    # The estimate may be far too high, so go back in doubling steps until a cut keeps too much.
+    # A very long chat is thus never rendered whole.
+    reach, last = _ESTIMATE_MARGIN * max(room, 1), len(cuts) - 1
+    while True:
+        low = bisect_left(cuts, offsets[-1] - reach, 0, last, key=offsets.__getitem__)
+        if not low or not is_enough(cuts[low]):
+            break
+        reach *= 2
+    if low < last and not is_enough(cuts[low]):
+        low = bisect_left(cuts, True, low + 1, last, key=is_enough)
+    return kept(cuts[low])
 
 
 def _starts(messages: Sequence[Message], first: int) -> tuple[list[int], list[int]]:
