@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import kvgrove
@@ -188,3 +189,53 @@ def test_a_file_of_version_1_opens_whole(engine, tmp_path, as_edited):
     sweep = engine.sweep(candidates, Measure(winner=(3, 2), most_calls=1), range(20), resume=path)
 
     assert same(sweep, engine.sweep(candidates, Measure(winner=(3, 2)), range(20)))
+
+
+class Item:
+    def __init__(self, value):
+        self.value = value
+
+
+def zeros(variant, items):
+    return [0] * len(items)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda engine, n: Item({"a", n}),
+        lambda engine, n: {(0, 0): n},
+        lambda engine, n: pd.DataFrame({"a": [0] * 50 + [n] + [0] * 50, "b": "text"}),
+        lambda engine, n: engine.context([n] + [5] * 200),
+    ],
+    ids=["object", "tuple key", "frame", "context"],
+)
+def test_items_that_print_alike_are_told_apart(engine, tmp_path, make):
+    def sweep(n):
+        return engine.sweep(FEW, zeros, [make(engine, n)] * 2, resume=tmp_path / "sweep.jsonl")
+
+    assert same(sweep(1), sweep(1))
+    with pytest.raises(kvgrove.StateError, match="other items"):
+        sweep(2)
+
+
+def test_items_that_cannot_be_hashed_cannot_resume(engine, tmp_path):
+    loop = Item(None)
+    loop.value = loop
+    for item, cause in [(lambda: 1, "lambda"), (loop, "itself"), ((n for n in "a"), "generator")]:
+        with pytest.raises(kvgrove.InvalidRequest, match=cause):
+            engine.sweep(FEW, zeros, [item] * 2, resume=tmp_path / "sweep.jsonl")
+
+
+def test_a_failed_write_ends_the_sweep_and_a_candidates_own_oserror_does_not(engine, tmp_path):
+    path = tmp_path / "gone" / "sweep.jsonl"
+    path.parent.mkdir()
+
+    def measure(variant, items):
+        if variant is not engine:
+            shutil.rmtree(path.parent)
+        return zeros(variant, items)
+
+    with pytest.raises(FileNotFoundError, match=r"sweep\.jsonl"):
+        engine.sweep(FEW, measure, range(2), resume=path)
+    assert engine.sweep(FEW, measure, range(2)).failures.keys() == FEW.keys()

@@ -1,19 +1,22 @@
 """A sweep's resume file: JSON Lines, with a header and then each measurement as it is made."""
 
+import copyreg
 import json
 import os
-import re
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from kvgrove.backends.base import Variant
+from kvgrove.calls.context import Context
 from kvgrove.checkpoint.fingerprint import IDENTITY_VERSION, Fingerprint, digest
 from kvgrove.checks import refuse
-from kvgrove.errors import StateError
+from kvgrove.errors import InvalidRequest, StateError
 from kvgrove.files import open_regular
 
 _FORMAT, _VERSION = "kvgrove sweep", 1
+_Scalar = str | int | float | None
 
 
 class Journal:
@@ -32,7 +35,7 @@ class Journal:
             raise refuse("resume", path, "the path of a file, such as 'sweep.jsonl'")
         self.path = Path(os.path.expanduser(path))
         header = {"format": _FORMAT, "version": _VERSION, "identity": IDENTITY_VERSION}
-        header |= {"model": model.model_digest, "items": digest(*map(_spell, items))}
+        header |= {"model": model.model_digest, "items": _digest_of(items)}
         if not self._read(self.path, header):
             self.path.write_bytes(_line(header))
 
@@ -92,17 +95,47 @@ def _describe(variant: Variant) -> dict[str, Any]:
     return {**variant.fingerprint_parts(), **scaling}
 
 
+def _digest_of(items: Sequence[Any]) -> str:
+    try:
+        return digest(*map(_spell, items))
+    except (TypeError, RecursionError) as error:
+        cause = "it contains itself" if isinstance(error, RecursionError) else error
+        raise InvalidRequest(
+            f"resume needs a hash of the items, but one cannot be hashed: {cause}. Give plain "
+            "data as items, such as texts or keys that measure looks up."
+        ) from None
+
+
 def _spell(value: Any) -> str:
-    """Any value as text that is the same in every process."""
+    """All that a value holds, as text that is the same in every process."""
+    return json.dumps(_plain(value))
 
-    def plain(other: Any) -> Any:
-        if isinstance(other, Set):
-            return sorted(map(_spell, other))
-        if hasattr(other, "tolist"):
-            return other.tolist()
-        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(other))
 
-    return json.dumps(value, default=plain, skipkeys=True)
+def _plain(value: Any) -> Any:
+    """A value as JSON. An object gives what `pickle` would store, since a repr may omit much."""
+    if isinstance(value, _Scalar):
+        return value
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    if isinstance(value, Mapping):
+        return {k if isinstance(k, _Scalar) else _spell(k): _plain(v) for k, v in value.items()}
+    if isinstance(value, Set):
+        return sorted(map(_spell, value))
+    if isinstance(value, Context):
+        return value.tokens
+    if isinstance(value, bytes | bytearray):
+        return repr(value)
+    if isinstance(value, type | FunctionType):
+        if isinstance(value, FunctionType) and "<" in value.__qualname__:
+            raise TypeError("a lambda or a local function has no name of its own")
+        return value.__qualname__
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    reduce = copyreg.dispatch_table.get(type(value))
+    parts = reduce(value) if reduce else value.__reduce_ex__(4)
+    if isinstance(parts, str):
+        return parts
+    return _plain([*parts[:3], *(list(members or ()) for members in parts[3:5])])
 
 
 def _line(entry: dict[str, Any]) -> bytes:

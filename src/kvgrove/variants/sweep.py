@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from itertools import combinations
 from typing import Any, Generic, TypeVar
 
@@ -65,7 +65,7 @@ def sweep(
     trials = [Trial(key) for key in candidates]
     leaders = trials
     for number, part in enumerate(rounds, 1):
-        base_scores += scorer.scores(None, part)
+        base_scores += scorer.base_scores(part)
         label = f"Round {number} of {len(rounds)}"
         for trial in with_bar(leaders, len(leaders), "variant", label) if progress else leaders:
             trial.scores += scorer.try_scores(trial, candidates[trial.key], part)
@@ -76,7 +76,7 @@ def sweep(
     # Only one candidate ever gets scores on the held-out items, so its test needs no correction.
     for leader in leaders:
         if scores := scorer.try_scores(leader, candidates[leader.key], held_out):
-            final = scores, scorer.scores(None, held_out)
+            final = scores, scorer.base_scores(held_out)
             return Sweep(trials, base_scores, len(listed), leader, final)
     return Sweep(trials, base_scores, len(listed))
 
@@ -98,14 +98,10 @@ class _Scorer(Generic[E]):
         # Items often come sorted by kind. A hash shuffles them alike on every machine.
         self._items = [items[i] for i in sorted(range(len(items)), key=lambda i: digest(str(i)))]
 
-    def scores(self, candidate: Variant | None, part: range) -> list[float]:
-        """The scores of a candidate, or with None those of the base."""
-        variant = candidate or self._instance.variant
-        if (scores := self._journal.find(variant, part)) is None:
-            opened = nullcontext(self._base) if candidate is None else self._open_variant(variant)
-            with opened as engine:
-                scores = self._measured(engine, part)
-            self._journal.add(variant, part, scores)
+    def base_scores(self, part: range) -> list[float]:
+        if (scores := self._journal.find(self._instance.variant, part)) is None:
+            scores = self._measured(self._base, part)
+            self._journal.add(self._instance.variant, part, scores)
         return scores
 
     def try_scores(self, trial: Trial, keywords: Mapping[str, Any], part: range) -> list[float]:
@@ -114,11 +110,17 @@ class _Scorer(Generic[E]):
             with warnings.catch_warnings():
                 # Hundreds of broken candidates would each warn. The base still does.
                 warnings.simplefilter("ignore", LowMassWarning)
-                return self.scores(self._instance.variant.changed(**keywords), part)
+                variant = self._instance.variant.changed(**keywords)
+                if (scores := self._journal.find(variant, part)) is not None:
+                    return scores
+                with self._open_variant(variant) as engine:
+                    scores = self._measured(engine, part)
         except Exception as error:
             self._instance.check_open()
             trial.error = f"{type(error).__name__}: {error}"
             return []
+        self._journal.add(variant, part, scores)  # A failed write is not the candidate's fault.
+        return scores
 
     def check_journal(self, part: range) -> None:
         """Refuse stored scores if `measure` now gives others, unless it differs every time."""
