@@ -1,6 +1,7 @@
 """A saved variant gives the variant's logits, in kvgrove and in transformers."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -159,3 +160,16 @@ def test_files_that_changed_since_the_load_leave_nothing_saved(new_engine, tmp_p
         engine.save(tmp_path / "saved")
 
     assert [each.name for each in tmp_path.iterdir()] == ["model"]
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(engine, new_engine, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    parent_changed = tmp_path.stat().st_mtime_ns
+
+    engine.save(".")
+
+    assert Path("config.json").is_file()
+    assert not list(Path().glob("*.partial"))
+    assert tmp_path.stat().st_mtime_ns == parent_changed  # It may be another file system.
+    assert_same_bits(logits(new_engine(Path.cwd())), logits(engine))

@@ -66,7 +66,7 @@ class _SavedTensor(NamedTuple):
 
 
 def save_variant(instance: Instance, path: str | os.PathLike[str]) -> None:
-    """Write the engine's model into a new folder, which appears only when it is complete."""
+    """Write the engine's model into a new or empty folder, where it appears only when complete."""
     instance.check_open()
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise refuse("path", path, "the path of a new folder")
@@ -77,19 +77,31 @@ def save_variant(instance: Instance, path: str | os.PathLike[str]) -> None:
         model = _read_model(checkpoint, variant)
         tensors, config = _saved_tensors(checkpoint, model, variant)
         config = variant_config(config, model, variant, tensors)
-        partial = folder.with_name(f"{folder.name}.{secrets.token_hex(4)}.partial")
+        # A folder that exists is never replaced: it may be a working directory or a mount point.
+        parent = folder if folder.exists() else folder.parent
+        partial = parent / f"{folder.name}.{secrets.token_hex(4)}.partial"
         partial.mkdir(parents=True)
         try:
             (partial / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
             _write_tokenizer(partial, checkpoint.folder, instance.tokenizer)
             _write_weights(partial / WEIGHTS, tensors)
             _check_unchanged(checkpoint, model, instance.fingerprint.model)
-            if folder.exists():
-                folder.rmdir()
-            partial.rename(folder)
+            if parent == folder:
+                _move_up(partial)
+            else:
+                partial.rename(folder)
         except BaseException:
             shutil.rmtree(partial, ignore_errors=True)
             raise
+
+
+def _move_up(partial: Path) -> None:
+    """Move the files into the parent folder. The config goes last, since it marks a model."""
+    if any(other != partial for other in partial.parent.iterdir()):
+        raise InvalidRequest(f"{partial.parent} is no longer empty. Give a new folder.")
+    for file in sorted(partial.iterdir(), key=lambda file: file.name == CONFIG):
+        file.rename(partial.parent / file.name)
+    partial.rmdir()
 
 
 def _source_of(instance: Instance) -> Path:
