@@ -228,3 +228,21 @@ def test_numpy_values_and_enum_members_read_as_plain_ones(engine):
     rows = engine.fill("{v}", [{"v": value} for value in values])
 
     assert [row.text for row in rows] == ["19.99", "true", "2026-01-02 00:00:00", "good"]
+
+
+def test_like_may_have_swapped_cells_in_a_column_that_the_model_did_not_see(engine):
+    frame = pd.DataFrame({"known": [*"xyy"], "text": ["so", "so", "no"], "id": [1, 2, 3]})
+    frame["note"] = [*"abc"]
+    rows = list(engine.ask(frame, QUESTIONS, columns=["text"]))
+    like = frame.assign(known=[*"yyx"]).drop(columns="note")[::-1]
+    labelled = kvgrove.to_frame(rows, like=like)
+
+    assert list(labelled["stars_expected"]) == [r.scores["stars"].expected for r in rows[::-1]]
+    assert (list(labelled["known"]), list(labelled["note"])) == ([*"xyy"], [*"cba"])
+    with pytest.raises(kvgrove.InvalidRequest, match="none of the records"):
+        kvgrove.to_frame(rows, like=like.drop(columns="text"))  # Either column may be the edit.
+
+
+@pytest.mark.parametrize("make", FRAME_KINDS)
+def test_no_rows_keep_the_columns_of_an_empty_like(make):
+    assert pa.table(kvgrove.to_frame([], like=make({"text": []}))).column_names == ["text"]

@@ -47,6 +47,8 @@ def to_frame(rows: Iterable[Row], like: Any = None, *, all_probs: bool = False) 
     backend = nw.Implementation.PANDAS if frame is None else frame.implementation
     base = frame if frame is not None and len(frame) else None  # An empty one only names the kind.
     read = _read(rows, flag("all_probs", all_probs))
+    if frame is not None and base is None and not read.index:
+        return frame.clone().to_native()
     if base is None or not read.are_texts:
         _check_names(read.outputs, read.inputs)
     added = read.inputs | read.outputs if base is None else _columns_for(base, read)
@@ -139,6 +141,12 @@ def _match(frame: Any, read: _RowColumns) -> list[int]:
     for name in shown:
         if name in theirs and name not in keys:
             raise _mismatch(f"The column {name!r} of like has other cells than the records had")
+    if set(shown) <= set(keys):
+        # The other columns only break ties, and only if their cells are still in the same rows.
+        others, keys = [name for name in keys if name not in shown], list(shown)
+        for name in others:
+            if _count_rows(ours, [*keys, name]) == _count_rows(theirs, [*keys, name]):
+                keys.append(name)
     positions = _positions(zip(*(ours[name] for name in keys), strict=True))
     # Records that look the same to the model have the same answers, so either may stand first.
     if not keys or (len(positions) < len(frame) and not set(shown) <= set(keys)):
@@ -147,6 +155,10 @@ def _match(frame: Any, read: _RowColumns) -> list[int]:
         return [positions[key].popleft() for key in zip(*map(theirs.get, keys), strict=True)]
     except IndexError:
         raise _mismatch("A row of like is none of the records") from None
+
+
+def _count_rows(columns: _Columns, names: Iterable[Any]) -> Counter[tuple[Any, ...]]:
+    return Counter(zip(*(columns[name] for name in names), strict=True))
 
 
 def _match_texts(texts: list[str], columns: _Columns) -> list[int]:
