@@ -71,10 +71,11 @@ def test_a_run_resumes_only_with_the_classifier_that_began_it(fit, ask):
     assert_refused(ask("-o", "out.csv", "--resume"), "the classifier changed")
 
 
-def test_an_output_of_ask_can_be_corrected_and_fitted(fit):
+def test_an_output_of_ask_can_be_corrected_and_fitted(fit, ask):
     write_known([{"ticket": r["ticket"], "team": r["truth"], "team_prob": "0.5"} for r in KNOWN])
     assert fit(gold="team=team").status == 0
     assert Classifier.load("team.safetensors").columns == ["ticket"]
+    assert_refused(ask(), "a column 'team' already. Rename the column.")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal
@@ -33,6 +33,8 @@ class AddedColumn:
                 value = as_json(value).get(self.option)
             kind = self._written_type(self.slot)
             return None if value is None else as_text(value) if kind is str else kind(value)
+        if value is None and isinstance(self.slot, MultipleChoice):
+            return None  # A known row that counts for other questions only.
         if self.shows == "value":
             return [*map(_bare, value)] if isinstance(self.slot, MultipleChoice) else _bare(value)
         scores = row.scores[self.slot.name]
@@ -64,20 +66,24 @@ def value_prob(slot: Slot, scores: Scores) -> float:
 
 
 def added_columns(
-    slots: Iterable[Slot], taken: Iterable[str], all_probs: bool = False
+    slots: Iterable[Slot], taken: Collection[str], all_probs: bool = False, *, fitted: bool = False
 ) -> list[AddedColumn]:
-    """List the columns that the slots add. None may be named like another, or like one `taken`."""
+    """List the columns that the slots add. None may be named like another, or like one `taken`.
+
+    `fitted` slots are a classifier's, which cannot be renamed without fitting again.
+    """
     added: list[AddedColumn] = []
     names = {loose(name): name for name in taken}
     for slot in slots:
         own = list(_columns_of(slot, all_probs))
         for column in own:
             if loose(column.name) in names:
+                is_taken = names[loose(column.name)] in taken
                 kind = "slot" if slot.place.startswith("{") else "question"
                 raise InvalidRequest(
                     f"The {kind} {slot.place.removeprefix('question ')} adds the column "
                     f"{column.name!r}, but there is a column {names[loose(column.name)]!r} "
-                    f"already. Rename the {kind}."
+                    f"already. Rename the {'column' if is_taken and fitted else kind}."
                 )
         names |= {loose(column.name): column.name for column in own}  # Options -1 and 1 may stay.
         added += own

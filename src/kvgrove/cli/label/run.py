@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from kvgrove import Engine, Row, frontend
+from kvgrove import Classifier, Engine, Row, frontend
 from kvgrove.cli.label.columns import gold_columns, is_gold, subject_columns
 from kvgrove.cli.label.counts import RunCounts
 from kvgrove.cli.label.engines import Filler, load_matching_fingerprint, open_filler
@@ -107,7 +107,8 @@ class LabelRun:
 
     def _plan(self, records: InputTable, gold: dict[str, str], suffix: str) -> _RunPlan:
         task, table = self.task_file.task, self.table
-        added = added_columns(task.slots, records.columns, table.all_probs)
+        fitted = isinstance(self.task_file.questions, Classifier)
+        added = added_columns(task.slots, records.columns, table.all_probs, fitted=fitted)
         made_from = {**self.task_file.made_from, "input": records.digest, **self._flag_hashes()}
         if isinstance(task, AskTask):
             shown = subject_columns(task.columns, gold, records, self._rows_name)
