@@ -281,3 +281,9 @@ def test_a_real_model_takes_up_the_options(smollm):
 
     assert rows[0].scores["topic"].probs["football"] > rows[1].scores["topic"].probs["football"]
     assert min(scores.mass for row in rows for scores in row.scores.values()) > 0.2
+
+
+@pytest.mark.parametrize("option", [math.nan, math.inf])
+def test_an_option_must_be_finite(option):
+    with pytest.raises(kvgrove.InvalidRequest, match=f"option {option} is not a finite number"):
+        Question("Stars?", [option, 2, 3])

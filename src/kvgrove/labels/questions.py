@@ -185,6 +185,8 @@ def _check_words(words: Mapping[Any, str]) -> None:
     first: dict[str, Any] = {}
     for option, word in words.items():
         check_text(word)
+        if isinstance(option, float | np.floating) and not np.isfinite(option):
+            raise InvalidRequest(f"The option {word} is not a finite number. Leave it out.")
         if not word:
             raise InvalidRequest("An option is empty. Give each some text.")
         if first.setdefault(word, option) is not option:
