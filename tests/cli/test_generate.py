@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -102,3 +103,9 @@ def test_the_keywords_of_load_are_flags(generate, new_engine):
 
     reply = generate(BOOK, "--rope-scaling", json.dumps(rope), *flags.split())
     assert reply["logprobs"] == list(expected.logprobs)
+
+
+def test_a_model_takes_its_tokenizer_from_another_folder(generate, tiny_folder, tmp_path):
+    bare = shutil.copytree(tiny_folder, tmp_path / "bare", ignore=shutil.ignore_patterns("token*"))
+
+    assert generate("Hi", "-m", bare, "--tokenizer", tiny_folder)["text"] == generate("Hi")["text"]

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from kvgrove.batch import PAGE_SIZE
 from kvgrove.cache.snapshots import Recurrence
 from kvgrove.cache.tree import Node, TokenLogprob, Tokens, Tree, descend, pages_for
-from kvgrove.cache.windows import SlidingWindow, whole_from
+from kvgrove.cache.windows import SlidingWindow, first_missing_state
 
 
 class Lease:
@@ -60,13 +60,15 @@ class Lease:
         full = self.length // PAGE_SIZE
         node, _ = self._node_before(full).closest(tuple(tokens[full * PAGE_SIZE :][:PAGE_SIZE]))
         used = self.length % PAGE_SIZE
-        return node is None or whole_from(self.tree, [node.page], 0, used) == used
+        return node is None or first_missing_state(self.tree, [node.page], 0, used) == used
 
     def write_from(self, end: int) -> int:
         """The first position that a step up to `end` must write, once that is reserved."""
         if self.window is None:
             return self.length
-        return whole_from(self.tree, self.pages, self.window.position, min(self.length, end))
+        return first_missing_state(
+            self.tree, self.pages, self.window.position, min(self.length, end)
+        )
 
     def count_hits(self, start: int) -> None:
         """Record that the tokens from `start` to `length` were reused."""

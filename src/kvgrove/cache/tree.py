@@ -154,7 +154,7 @@ class Snapshot(Node):
 class WindowPage:
     """The windowed layers' state for the first `length` tokens of the tree's page `owner`."""
 
-    __slots__ = ("holds", "lasts", "length", "owner", "page", "pins", "size", "tree")
+    __slots__ = ("holds", "is_kept", "length", "owner", "page", "pins", "size", "tree")
 
     def __init__(self, tree: Tree, owner: int, page: int) -> None:
         self.tree = tree
@@ -164,7 +164,7 @@ class WindowPage:
         self.length = 0
         self.holds = 1  # Leases and pins. Each of them holds `owner` too.
         self.pins = 0
-        self.lasts = False  # It lies before a resume point, so it is not among the first to go.
+        self.is_kept = False  # It lies before a resume point, so it is not among the first to go.
 
 
 class Budget:
@@ -440,7 +440,7 @@ class Tree:
         self.budget.idle[window] = None
         if not window.length:
             self._drop_window(window.owner)
-        elif not window.lasts:
+        elif not window.is_kept:
             self.budget.idle.move_to_end(window, last=False)
 
     def give_back(self, page: int) -> None:

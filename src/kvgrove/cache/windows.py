@@ -17,7 +17,7 @@ from kvgrove.cache.resume_points import ResumePoints, interval
 from kvgrove.cache.tree import Tree, WindowPage, pages_for
 
 
-def whole_from(tree: Tree, pages: Sequence[int], start: int, stop: int) -> int:
+def first_missing_state(tree: Tree, pages: Sequence[int], start: int, stop: int) -> int:
     """The first position from `start` on whose windowed state is missing, or else `stop`."""
     for index in range(start // PAGE_SIZE, pages_for(stop)):
         if (end := _end_of(tree, pages, index)) < min((index + 1) * PAGE_SIZE, stop):
@@ -142,5 +142,5 @@ class SlidingWindow:
         first = index * PAGE_SIZE
         next_interval = first - first % self._interval + self._interval
         points = (*self._points, self._fork, next_interval)
-        window.lasts |= any(first < p < first + PAGE_SIZE + self._tree.reach for p in points)
+        window.is_kept |= any(first < p < first + PAGE_SIZE + self._tree.reach for p in points)
         self._tree.release_window(window)

@@ -68,6 +68,7 @@ def engine_flags(*, disk_by_default: bool) -> Callable[[Command], Command]:
         ),
         flag("revision", str, "NAME", "The commit, tag or branch of a hub model."),
         flag("chat_template", Path, "FILE", "A Jinja template, in place of the model's."),
+        flag("tokenizer", str, "FOLDER", "Holds a tokenizer.json, in place of the model's."),
         flag("today", str, "DATE", "The date that chat templates get, such as 2026-01-31."),
         flag("memory", str, "SIZE", "Most KV state in memory, such as 512MB or 2GiB."),
         flag("context_size", int, "N", "Longest sequence. Default: the model's."),
@@ -160,7 +161,7 @@ def _collect(keywords: dict[str, Any], disk_by_default: bool) -> EngineFlags:
             keywords["today"] = date.fromisoformat(today)
         except ValueError:
             raise InvalidRequest(f"--today takes a date like 2026-01-31, not {today!r}.") from None
-    for path in keywords.keys() & {"adapter", "steer"}:
+    for path in keywords.keys() & {"adapter", "steer", "tokenizer"}:
         keywords[path] = os.path.abspath(os.path.expanduser(keywords[path]))
     if "layers" in keywords:
         keywords["layers"] = _layers_flag(keywords["layers"])

@@ -18,7 +18,7 @@ from kvgrove.batch import PAGE_SIZE
 from kvgrove.cache.lease import Lease
 from kvgrove.cache.snapshots import snapshots_along
 from kvgrove.cache.tree import Budget, Snapshot, Tree, WindowShape
-from kvgrove.cache.windows import last_whole_window, whole_from
+from kvgrove.cache.windows import first_missing_state, last_whole_window
 from kvgrove.checkpoint.fingerprint import Fingerprint
 from kvgrove.errors import CacheFull, Error, InvalidRequest
 from kvgrove.runtime.request import Request
@@ -136,7 +136,7 @@ class Runner:
         path, cached = self.tree.match(tokens, scope)
         if not self.layout.window or start >= cached:
             return cached
-        return whole_from(self.tree, [node.page for node in path], start, cached)
+        return first_missing_state(self.tree, [node.page for node in path], start, cached)
 
     def read_state(self, tokens: Sequence[int], scope: Hashable, start: int = 0) -> memoryview:
         """The state of `tokens` from `start` on, which must be `readable`."""
@@ -223,7 +223,7 @@ class Runner:
                     missing = range(window.length, stop - first)
                     self._windows.write_state([window.page], missing, run, start - first)
                     window.length = max(window.length, stop - first)
-                    window.lasts |= first < resumed_at < first + PAGE_SIZE + tree.reach
+                    window.is_kept |= first < resumed_at < first + PAGE_SIZE + tree.reach
                 finally:
                     tree.release_window(window)
 

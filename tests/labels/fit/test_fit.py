@@ -297,3 +297,12 @@ def test_a_row_may_be_a_repeat_for_one_question_only(shared):
     report = shared.fit(known, questions, gold=GOLD | {"tag": "tags"}).report
 
     assert report.least_sure()[["kind", "tag"]].count().tolist() == [17, 16]
+
+
+def test_a_row_that_lacks_its_answer_is_skipped_with_a_warning(engine):
+    known = [*KNOWN[:20], KNOWN[20] | {GOLD["kind"]: None}]
+
+    with pytest.warns(UserWarning, match="skips 1 of the rows, such as row 20"):
+        classifier = engine.fit(known, QUESTIONS, gold=GOLD)
+
+    assert "20 known rows" in repr(classifier)

@@ -68,6 +68,12 @@ def fit(
 ) -> Classifier:
     """Check the known rows, and then learn from them."""
     progress, known = flag("progress", progress), read_known(given, task, gold)
+    if skipped := known.unanswered:
+        warn_once(
+            instance,
+            f"fit skips {len(skipped):,} of the rows, such as row {skipped[0]!r}, "
+            f"which have no answer in {' or '.join(map(repr, gold.values()))}.",
+        )
     for slot in fitted_slots(task, gold).values():
         if message := unseen_options(known, slot):
             warn_once(instance, message)

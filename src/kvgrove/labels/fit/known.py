@@ -37,6 +37,7 @@ class Known:
     gold: Mapping[str, Any]
     index_names: tuple[Any, ...] | None
     rows: Sequence[KnownRow]
+    unanswered: Sequence[Any] = ()  # The index of each row that was skipped though it has a text.
 
     def record(self, row: KnownRow) -> dict[Any, str]:
         return dict(zip(self.columns, row.cells, strict=True))
@@ -47,7 +48,7 @@ def read_known(given: Any, task: AskTask, gold: Any) -> Known:
     choices = {name: _Options(slot) for name, slot in fitted_slots(task, gold).items()}
     if (records := read_records(given)) is None:
         raise refuse("known", given, "a frame, or a list of mappings such as dicts")
-    labels, columns, rows = records.pandas_index, None, []
+    labels, columns, rows, unanswered = records.pandas_index, None, [], []
     for record, index in zip(records.items, count() if labels is None else labels, strict=False):
         with blaming(f"Known row {index!r}"):
             if not isinstance(record, Mapping):
@@ -62,11 +63,16 @@ def read_known(given: Any, task: AskTask, gold: Any) -> Known:
                 if as_text(record[gold[name]]).strip()
             }
             cells = [cell_text(record[column], f"The column {column!r}") for column in columns]
-        if answers and any(map(str.strip, cells)):
+        if not any(map(str.strip, cells)):
+            continue
+        if answers:
             rows.append(KnownRow(index, cells, answers))
+        else:
+            unanswered.append(index)
     for name in gold:
         check_enough(name, [row.answers[name] for row in rows if name in row.answers])
-    return Known(columns or (), dict(gold), None if labels is None else tuple(labels.names), rows)
+    index_names = None if labels is None else tuple(labels.names)
+    return Known(columns or (), dict(gold), index_names, rows, unanswered)
 
 
 def fitted_slots(task: AskTask, gold: Any) -> dict[str, OptionSlot]:
