@@ -25,7 +25,8 @@ endif()
 include(CheckCXXSourceCompiles)
 find_package(Threads REQUIRED)
 add_library(engine STATIC
-  csrc/ops.cpp csrc/probe.cpp csrc/program.cpp csrc/sampling.cpp csrc/targets.cpp csrc/workers.cpp
+  csrc/ops.cpp csrc/packing.cpp csrc/probe.cpp csrc/program.cpp csrc/rounding.cpp csrc/sampling.cpp
+  csrc/targets.cpp csrc/workers.cpp
   csrc/step/attention.cpp csrc/step/experts.cpp csrc/step/linear.cpp csrc/step/recurrent.cpp
   csrc/step/step.cpp)
 target_link_libraries(engine PUBLIC Threads::Threads)

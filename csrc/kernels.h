@@ -75,8 +75,8 @@ struct Matrix {
 struct InputBlock {
   int8_t codes[kBlockSize];
   float scale;
-  float sum;           // Of the values.
-  float half_sums[2];  // Of the first and the last 16.
+  // For each part of the weights' block, a term from the sum of its codes. See kernels/quantized.h.
+  uint32_t terms[2];
 };
 
 // A run of a linear op's input, for int16 weights: value = scale * code.
@@ -219,7 +219,8 @@ struct Kernels {
 
   void (*embed)(const Matrix& table, int index, float scale, bool accumulate, float* row);
   void (*norm)(const float* input, int width, const NormWeights& weights, float* output);
-  void (*quantize)(const float* input, int width, InputBlock* output, ptrdiff_t stride);
+  void (*quantize)(WeightType type, const float* input, int width, InputBlock* output,
+                   ptrdiff_t stride);
   void (*round_to_int16)(const float* input, int width, InputRun* output, ptrdiff_t stride);
   // Turns a panel of bf16, which lies where the codes will, into one of int16.
   void (*convert_panel)(void* panel, int in_features);

@@ -1,5 +1,6 @@
 // The module kvgrove._core. src/kvgrove/_core.pyi describes it.
 #include "../copying.h"
+#include "../packing.h"
 #include "../probe.h"
 #include "../sampling.h"
 #include "bound.h"
@@ -17,6 +18,32 @@ void convert(const Target& target, Array<uint8_t> packed, int in_features, int o
                             out_features);
   nb::gil_scoped_release unlocked;
   convert_to_int16(*target.kernels, packed.data(), checked.weights.matrix);
+}
+
+void pack(Array<uint8_t> packed, WeightType type, int in_features, int out_features,
+          Array<const uint8_t, 2> rows, Array<const int32_t> given) {
+  const BoundMatrix checked(Array<const uint8_t>(packed), type, in_features, out_features);
+  const Matrix& matrix = checked.weights.matrix;
+  const std::vector<int32_t> columns = copy(given);
+  require(rows.shape(0) == columns.size() && rows.shape(1) == stored_row_bytes(matrix),
+          "the rows do not fit the matrix");
+  for (int32_t column : columns) require(column >= 0 && column < out_features, "no such column");
+  nb::gil_scoped_release unlocked;
+  pack_rows(matrix, packed.data(), rows.data(), columns.data(), columns.size());
+}
+
+void round_values(WeightType from, WeightType to, Array<const uint8_t> values,
+                  Array<uint8_t> blocks) {
+  require((from == WeightType::kF32 || from == WeightType::kBf16) &&
+              (to == WeightType::kQ8_0 || to == WeightType::kQ4_1),
+          "those types are not rounded");
+  const size_t source = stored_row_bytes({nullptr, from, 1, kBlockSize, 0});
+  const size_t count = values.size() / source;
+  require(values.size() == count * source &&
+              blocks.size() == count * stored_row_bytes({nullptr, to, 1, kBlockSize, 0}),
+          "the blocks do not fit the values");
+  nb::gil_scoped_release unlocked;
+  round_blocks(from, to, values.data(), count, blocks.data());
 }
 
 void unpack(const Target& target, const BoundMatrix& matrix, Array<float, 2> out) {
@@ -156,6 +183,10 @@ NB_MODULE(_core, module) {
   nb::class_<BoundMatrix>(module, "Matrix")
       .def(nb::init<Array<const uint8_t>, WeightType, int, int>(), "packed"_a.noconvert(), "type"_a,
            "in_features"_a, "out_features"_a);
+  module.def("pack_rows", pack, "packed"_a.noconvert(), "type"_a, "in_features"_a, "out_features"_a,
+             "rows"_a.noconvert(), "columns"_a.noconvert());
+  module.def("round_blocks", round_values, "source"_a, "type"_a, "values"_a.noconvert(),
+             "blocks"_a.noconvert());
   bind_target(module);
   bind_program(module);
 }

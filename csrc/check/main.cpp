@@ -18,7 +18,7 @@ namespace {
 using namespace kvgrove;
 
 // By family, of the plain model and of the hybrid. They change only with the arithmetic's version.
-constexpr uint32_t kHashes[][2] = {{0x787d8ad4, 0xa48026d1}, {0x5f0f51ee, 0x394b30e4}};
+constexpr uint32_t kHashes[][2] = {{0x012b30d0, 0x4cf5d6d7}, {0x55b2ee8e, 0x0d366ae2}};
 constexpr int kTokens = 320;  // More than a segment.
 
 uint32_t hash(const std::vector<float>& values) {

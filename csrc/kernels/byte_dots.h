@@ -58,13 +58,12 @@ KVGROVE_INLINE void for_cells(Body body) {
   }
 }
 
-// Each form of dot_words gives dots[row][vec]: kCount words from `first` on, times the row's.
+// Each form of dot_words adds to dots[row][vec]: kCount words from `first` on, times the row's.
 #if defined(KVGROVE_VNNI)
 
 template <int kCount, int kBits, int kRows, int kVecs>
 KVGROVE_INLINE void dot_words(const ReadyWords<kBits>* words, const InputBlock* inputs, int first,
                               Ints (&dots)[kRows][kVecs]) {
-  for_cells<kRows, kVecs>([&](int row, int vec) KVGROVE_INLINED { dots[row][vec] = Ints{}; });
   KVGROVE_UNROLL
   for (int j = first; j < first + kCount; ++j) {
     for_cells<kRows, kVecs>([&](int row, int vec) KVGROVE_INLINED {
@@ -110,14 +109,14 @@ KVGROVE_INLINE void dot_words(const ReadyWords<kBits>* words, const InputBlock* 
         left = vusmmlaq_s32(left, (uint8x16_t)vzip1q_u32(early, late), x);
         right = vusmmlaq_s32(right, (uint8x16_t)vzip2q_u32(early, late), x);
       }
-      dots[0][vec] = (Ints)vuzp1q_s32(left, right);
-      dots[1][vec] = (Ints)vuzp2q_s32(left, right);
+      dots[0][vec] += (Ints)vuzp1q_s32(left, right);
+      dots[1][vec] += (Ints)vuzp2q_s32(left, right);
     }
     return;
   }
 #endif
   for_cells<kRows, kVecs>([&](int row, int vec) KVGROVE_INLINED {
-    int32x4_t sum = vdupq_n_s32(0);
+    auto sum = (int32x4_t)dots[row][vec];
     KVGROVE_UNROLL
     for (int j = first; j < first + kCount; j += 4) {
       const Bits* codes = words[vec].slices[0] + j;
@@ -193,7 +192,7 @@ KVGROVE_INLINE void dot_words(const ReadyWords<kBits>* words, const InputBlock* 
     for_cells<kRows, kVecs>([&](int row, int vec) KVGROVE_INLINED {
       Ints total = add_halves(pairs[row][vec][0], 1);
       if constexpr (kSlices == 2) total += add_halves(pairs[row][vec][1], 16);
-      dots[row][vec] = done ? dots[row][vec] + total : total;
+      dots[row][vec] += total;
     });
   }
 }

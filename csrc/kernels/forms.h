@@ -10,6 +10,7 @@ namespace {
 enum class Scales { kCentered, kOffset, kSuperOffset, kSuperHalves };
 
 // One block of kLanes columns. A weight is scale * code + offset, of the half that it is in.
+// Where a form has a kZero other than 0, that is also scale * (code - kZero).
 struct WeightBlock {
   Bits words[kBlockWords];
   Vec scales[2], offsets[2];
@@ -20,6 +21,7 @@ template <int kCodeBits, Scales kScales>
 struct Form {
   static constexpr int kBits = kCodeBits;
   static constexpr int kParts = kScales == Scales::kSuperHalves ? 2 : 1;
+  static constexpr int kZero = kScales == Scales::kCentered || kParts == 2 ? 1 << (kBits - 1) : 0;
   static constexpr bool kSuper = kScales == Scales::kSuperOffset || kParts == 2;
   static constexpr int kBlocksPerSuper = kSuper ? kSuperBlockSize / kBlockSize : 1;
   static constexpr int kHalfRow = kPanelWidth * 2;  // The bytes of a row of f16.
@@ -46,7 +48,7 @@ struct Form {
       block.offsets[0] = -load_f16(header + kHalfRow) * load_int8(own + kPanelWidth + column);
     } else {
       for (int part = 0; part < kParts; ++part) {
-        block.offsets[part] = block.scales[part] * float{-(1 << (kBits - 1))};
+        block.offsets[part] = block.scales[part] * float{-kZero};
       }
     }
     const uint8_t* codes = own + (kSuper ? kHalfRow : 0) + column * 4;
@@ -120,7 +122,7 @@ KVGROVE_INLINE Vec as_floats(Bits small) { return to_floats((Ints)small); }
 KVGROVE_INLINE Bits spread_nibble(Bits bits) { return (bits & 15u) * 0x00204081u & 0x01010101u; }
 
 struct Q2_K : Stored<84, 8> {
-  static constexpr int kBits = 2, kParts = 2;
+  static constexpr int kBits = 2, kParts = 2, kZero = 0;
   static KVGROVE_INLINE WeightBlock unpack(const uint8_t* panel, unsigned index, int column) {
     const Fields f(panel, index, column);
     WeightBlock block;
@@ -137,7 +139,7 @@ struct Q2_K : Stored<84, 8> {
 };
 
 struct Q3_K : Stored<110, 8> {
-  static constexpr int kBits = 3, kParts = 2;
+  static constexpr int kBits = 3, kParts = 2, kZero = 4;
   static KVGROVE_INLINE WeightBlock unpack(const uint8_t* panel, unsigned index, int column) {
     const Fields f(panel, index, column);
     WeightBlock block;
@@ -146,7 +148,7 @@ struct Q3_K : Stored<110, 8> {
       const unsigned half = 2 * f.block + part;
       const Bits low = f.byte(96 + half % 8) >> (half / 8 * 4) & 15u;
       const Bits high = f.byte(104 + half % 4) >> (half / 4 * 2) & 3u;
-      center(block, part, f.f16(108) * as_floats((low | high << 4) - 32), 4);
+      center(block, part, f.f16(108) * as_floats((low | high << 4) - 32), kZero);
     }
     KVGROVE_UNROLL
     for (int j = 0; j < kBlockWords; ++j) {
@@ -157,48 +159,49 @@ struct Q3_K : Stored<110, 8> {
 };
 
 struct IQ4_NL : Stored<18, 1> {
-  static constexpr int kBits = 8, kParts = 1;
+  static constexpr int kBits = 8, kParts = 1, kZero = 128;
   static KVGROVE_INLINE WeightBlock unpack(const uint8_t* panel, unsigned index, int column) {
     const Fields f(panel, index, column);
     WeightBlock block;
-    center(block, 0, f.f16(0), 128);
+    center(block, 0, f.f16(0), kZero);
     f.look_up_nibbles(2, kIq4Codes, block.words);
     return block;
   }
 };
 
 struct IQ4_XS : Stored<136, 8> {
-  static constexpr int kBits = 8, kParts = 1;
+  static constexpr int kBits = 8, kParts = 1, kZero = 128;
   static KVGROVE_INLINE WeightBlock unpack(const uint8_t* panel, unsigned index, int column) {
     const Fields f(panel, index, column);
     WeightBlock block;
     const Bits low = f.byte(4 + f.block / 2) >> (f.block % 2 * 4) & 15u;
     const Bits high = f.byte(2 + f.block / 4) >> (f.block % 4 * 2) & 3u;
-    center(block, 0, f.f16(0) * as_floats((low | high << 4) - 32), 128);
+    center(block, 0, f.f16(0) * as_floats((low | high << 4) - 32), kZero);
     f.look_up_nibbles(8 + f.block * 16, kIq4Codes, block.words);
     return block;
   }
 };
 
 struct MXFP4 : Stored<17, 1> {
-  static constexpr int kBits = 5, kParts = 1;
+  static constexpr int kBits = 5, kParts = 1, kZero = 12;
   static KVGROVE_INLINE WeightBlock unpack(const uint8_t* panel, unsigned index, int column) {
     const Fields f(panel, index, column);
     WeightBlock block;
     const Bits exponent = f.byte(0);  // The scale is 2^(exponent - 128), a denormal below 2.
-    center(block, 0, (Vec)((Ints)exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23), 12);
+    center(block, 0, (Vec)((Ints)exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23),
+           kZero);
     f.look_up_nibbles(1, kFp4Codes, block.words);
     return block;
   }
 };
 
 struct IQ3_XXS : Stored<98, 8> {
-  static constexpr int kBits = 6, kParts = 1;
+  static constexpr int kBits = 6, kParts = 1, kZero = 32;
   static KVGROVE_INLINE WeightBlock unpack(const uint8_t* panel, unsigned index, int column) {
     const Fields f(panel, index, column);
     WeightBlock block;
     const Bits packed = f.word(66 + f.block * 4);
-    center(block, 0, f.f16(0) * (as_floats(packed >> 28) + 0.5f), 32);
+    center(block, 0, f.f16(0) * (as_floats(packed >> 28) + 0.5f), kZero);
     KVGROVE_UNROLL
     for (int j = 0; j < kBlockWords; ++j) {
       // Of eight signs seven are stored, and the last makes their number even.
@@ -213,7 +216,7 @@ struct IQ3_XXS : Stored<98, 8> {
 };
 
 struct IQ3_S : Stored<110, 8> {
-  static constexpr int kBits = 4, kParts = 1;
+  static constexpr int kBits = 4, kParts = 1, kZero = 0;
   static KVGROVE_INLINE WeightBlock unpack(const uint8_t* panel, unsigned index, int column) {
     const Fields f(panel, index, column);
     WeightBlock block;

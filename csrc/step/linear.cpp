@@ -11,7 +11,7 @@ static_assert(kBlockRows <= kMaxBlockRows);
 }  // namespace
 
 InputForm::InputForm(const Kernels& kernels, const Matrix& matrix)
-    : kernels_(kernels), in_features_(matrix.in_features) {
+    : kernels_(kernels), type_(matrix.type), in_features_(matrix.in_features) {
   if (is_quantized(matrix.type)) {
     kind_ = Kind::kBlocks;
     units_ = in_features_ / kBlockSize;
@@ -29,7 +29,7 @@ InputForm::InputForm(const Kernels& kernels, const Matrix& matrix)
 void InputForm::write(const float* input, Place place) const {
   float* to = unit_at(place, 0);
   if (kind_ == Kind::kBlocks) {
-    kernels_.quantize(input, in_features_, reinterpret_cast<InputBlock*>(to), place.rows);
+    kernels_.quantize(type_, input, in_features_, reinterpret_cast<InputBlock*>(to), place.rows);
   } else if (kind_ == Kind::kRuns) {
     kernels_.round_to_int16(input, in_features_, reinterpret_cast<InputRun*>(to), place.rows);
   } else {

@@ -10,7 +10,9 @@ class InputForm {
  public:
   InputForm(const Kernels& kernels, const Matrix& matrix);
 
-  bool operator==(const InputForm& other) const { return kind_ == other.kind_; }
+  bool operator==(const InputForm& other) const {
+    return kind_ == other.kind_ && (kind_ != Kind::kBlocks || type_ == other.type_);
+  }
   bool is_float() const { return kind_ == Kind::kFloats; }
   size_t row_floats() const { return units_ * unit_floats_; }
 
@@ -33,6 +35,7 @@ class InputForm {
   }
 
   const Kernels& kernels_;
+  const WeightType type_;
   const int in_features_;
   Kind kind_;
   size_t units_ = 1, unit_floats_;

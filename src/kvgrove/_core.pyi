@@ -57,6 +57,21 @@ class Matrix:
         self, packed: NDArray[np.uint8], type: WeightType, in_features: int, out_features: int
     ) -> None: ...
 
+def pack_rows(
+    packed: NDArray[np.uint8],
+    type: WeightType,
+    in_features: int,
+    out_features: int,
+    rows: NDArray[np.uint8],
+    columns: NDArray[np.int32],
+) -> None:
+    """Write the bytes of stored rows to their columns of a matrix. For int16, rows are bf16."""
+
+def round_blocks(
+    source: WeightType, type: WeightType, values: NDArray[np.uint8], blocks: NDArray[np.uint8]
+) -> None:
+    """Round the bytes of f32 or bf16 values to GGUF's blocks of Q8_0 or Q4_1."""
+
 class Target:
     def __init__(self, name: str, /) -> None: ...
     @property

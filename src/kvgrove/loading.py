@@ -9,6 +9,7 @@ from dataclasses import replace
 from datetime import date, datetime
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from kvgrove import system
@@ -17,6 +18,7 @@ from kvgrove.backends.base import LoadedModel, LoadOptions, Variant, read_rope_s
 from kvgrove.backends.cpu.load import LoadedOnCpu
 from kvgrove.cache.tree import Budget
 from kvgrove.checkpoint.reader import names_gguf
+from kvgrove.checkpoint.weight_cache import WeightCache
 from kvgrove.checks import byte_size, choice, flag, refuse, whole_number
 from kvgrove.engine import Engine
 from kvgrove.errors import Error, InvalidRequest, ModelError
@@ -77,8 +79,9 @@ def load(
         threads: By default, the physical cores that this process may use.
         precision: "auto" is the fastest on this CPU; "portable" gives the same bits on every CPU.
         speculate: Draft tokens from the prompt and the cache. This changes speed only.
-        cache_dir: A folder for the disk tier, which keeps state for other processes.
-        disk: The size of that tier.
+        cache_dir: A folder for the disk tier, which keeps state for other processes. On a CPU it
+            also keeps the packed weights, so that later loads are quick.
+        disk: The size of that tier. Packed weights may take as much again.
         cache_url: A Valkey or Redis server that machines share, like "valkey://:password@host".
         rope_scaling: As in config.json, such as {"rope_type": "linear", "factor": 4}.
         quantize: Pack the weights of a safetensors checkpoint as "int8" or "int4".
@@ -123,6 +126,9 @@ def load(
         device,
         None if tokenizer is None else read_given_tokenizer(tokenizer),
         revision,
+        None
+        if cache_dir is None
+        else WeightCache(Path(os.path.expanduser(cache_dir)).absolute(), disk),
     )
     choice("backend", backend, ("auto", "native", "transformers"))
     if address is not None and isinstance(model, str | os.PathLike):

@@ -124,6 +124,27 @@ else:
             self._map.madvise(advice, start, stop - start)
 
 
+_SEEKING = threading.Lock()
+
+
+def read_at(file: io.RawIOBase, buffer: memoryview, offset: int) -> int:
+    """Read some bytes from `offset`, and return how many. On Windows, threads take turns."""
+    if sys.platform != "win32" and isinstance(file, io.FileIO):
+        return os.preadv(file.fileno(), [buffer], offset)
+    with _SEEKING:
+        file.seek(offset)
+        return file.readinto(buffer) or 0
+
+
+def map_file(file: io.RawIOBase) -> memoryview:
+    """A whole file as read-only memory, which processes share. It outlives `file`."""
+    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError, OSError):  # Only speed depends on it.
+            mapped.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapped)
+
+
 def physical_cores() -> int:
     """The cores that this process may use, without hyperthreads or a Mac's efficiency cores."""
     if sys.platform == "linux":

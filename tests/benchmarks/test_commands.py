@@ -107,6 +107,7 @@ def test_tuning_keeps_the_fastest_setting_that_works(tmp_path):
     [
         ("footprint", r"first token.*\| [\d.]+ s"),
         ("speculation", r"a copy of a passage.*/24"),
+        ("start", r"kvgrove, without +\| [\d.]+"),
     ],
 )
 def test_a_small_benchmark_prints_its_table(name, line, tiny_folder, capsys):

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from kvgrove.backends.generation_config import GenerationDefaults
 from kvgrove.batch import PAGE_SIZE, Batch, Results, Scan, Span, StateLayout
 from kvgrove.checkpoint.fingerprint import Fingerprint
+from kvgrove.checkpoint.weight_cache import WeightCache
 from kvgrove.checks import refuse, unwrap, whole_number
 from kvgrove.errors import Error, InvalidRequest
 from kvgrove.models.adapter import Adapter, read_adapter
@@ -109,6 +110,7 @@ class LoadOptions:
     device: object
     tokenizer: Tokenizer | None
     revision: str | None = None
+    cache: WeightCache | None = None
 
 
 @dataclass(frozen=True)

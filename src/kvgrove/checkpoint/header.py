@@ -11,6 +11,8 @@ import os
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
+from kvgrove import system
+
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 MAX_RANK = 16
@@ -79,12 +81,11 @@ def read_opening(file: io.RawIOBase) -> tuple[bytes, int]:
 
 
 def read_into(file: io.RawIOBase, buffer: memoryview, offset: int) -> None:
-    """Fill a flat byte `buffer` from `offset`. It moves the file's position."""
-    file.seek(offset)
+    """Fill a flat byte `buffer` from `offset`. Threads may do so at once."""
     while buffer.nbytes:
-        if not (count := file.readinto(buffer)):
+        if not (count := system.read_at(file, buffer, offset)):
             raise FormatError("is cut short: it shrank while it was being read")
-        buffer = buffer[count:]
+        buffer, offset = buffer[count:], offset + count
 
 
 def _header_length(opening: bytes, file_size: int) -> int:

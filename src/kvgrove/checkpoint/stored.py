@@ -46,6 +46,7 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
         self._files: list[WeightsFile] = []
         self._file_of: dict[str, WeightsFile] = {}
         self._tensors: dict[str, Tensor] = {}
+        self._assumed: dict[str, str] = {}
         try:
             self._open(path)
         except BaseException:
@@ -88,8 +89,21 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
 
     def weights_digest(self, without: Container[str] = ()) -> str:
         """Hash the tensors that were read, whatever their order and their sharding."""
-        tensors = (self._tensors[name] for name in sorted(self._tensors) if name not in without)
-        return digest(*(tensor.digest() for tensor in tensors if tensor.was_read))
+        digests = self.tensor_digests()
+        return digest(*(digests[name] for name in sorted(digests) if name not in without))
+
+    def tensor_digests(self) -> dict[str, str]:
+        """The hash of each tensor that was read."""
+        read = {name: each.digest() for name, each in self._tensors.items() if each.was_read}
+        return self._assumed | read
+
+    def assume_read(self, digests: Mapping[str, str]) -> None:
+        """Count the tensors that an earlier load of the same files has read."""
+        self._assumed = dict(digests)
+
+    def file_stamps(self) -> dict[Path, tuple[int, ...]]:
+        """For each file of weights, numbers that change when it is written or replaced."""
+        return {file.path: file.stamp() for file in self._files}
 
     def close(self) -> None:
         for file in self._files:

@@ -2,7 +2,7 @@
 
 import io
 import math
-import threading
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -29,7 +29,6 @@ class WeightsFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = threading.Lock()  # Threads share the file's position.
         if not path.is_file():
             raise ModelError(f"The weights file {path} is missing. Download the model again.")
         try:
@@ -44,10 +43,13 @@ class WeightsFile:
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         try:
-            with self._lock:
-                read_into(self._file, buffer, offset)
+            read_into(self._file, buffer, offset)
         except (FormatError, OSError) as error:
             raise self._failure(error) from error
+
+    def stamp(self) -> tuple[int, ...]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
     def close(self) -> None:
         self._file.close()

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from kvgrove import system
-from kvgrove.checkpoint import open_checkpoint
+from kvgrove.checkpoint import open_checkpoint, weight_cache
 from kvgrove.checks import byte_size
 from kvgrove.cli.options import JsonFlag
 from kvgrove.cli.status import print_table
@@ -108,15 +108,18 @@ def prune(
     folder: Folder = None,
     cache_dir: CacheDir = None,
     disk: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Keep at most this much, such as 2GB.")
+        str | None,
+        typer.Option(metavar="SIZE", help="Keep this much each of state and of weights."),
     ] = None,
     older_than: Annotated[
         float | None, typer.Option(metavar="DAYS", help="Remove what was not used for this long.")
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Remove every block.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Remove all state and weights.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Remove the least recently used blocks. With no flag, only what killed processes left."""
+    """Remove the least recently used blocks and weights. With no flag, only leftovers of kills."""
     path = _choose_folder(folder, cache_dir)
     limit = None if disk is None else _parse_disk(disk)
     if older_than is not None and not older_than >= 0:
@@ -125,15 +128,21 @@ def prune(
     before = upkeep.usage(path)
     after = upkeep.prune(path, 0 if everything else limit, seconds)
     removed, freed = max(0, before.blocks - after.blocks), max(0, before.bytes - after.bytes)
+    packed = sum(each.bytes for each in weight_cache.list_models(path))
+    weights = weight_cache.prune(path, 0 if everything else limit, seconds)
     if as_json:
         result = {"path": str(path), "removed_blocks": removed, "freed_bytes": freed}
-        typer.echo(json.dumps(result | dataclasses.asdict(after)))
+        typer.echo(json.dumps(result | dataclasses.asdict(after) | {"weights_bytes": weights}))
         return
     typer.echo(
         f"{path}: removed {counted(removed, 'block')}, {_size(freed)}; "
         f"kept {counted(after.blocks, 'block')}, {_size(after.bytes)}."
     )
-    if after.blocks and not everything and disk is None and older_than is None:
+    if packed:
+        typer.echo(
+            f"Packed weights: removed {_size(max(0, packed - weights))}; kept {_size(weights)}."
+        )
+    if (after.blocks or weights) and not everything and disk is None and older_than is None:
         typer.echo("To remove more, give --disk SIZE, --older-than DAYS or --all.", err=True)
 
 
@@ -167,7 +176,10 @@ def _verify_folder(path: Path, repair: bool) -> tuple[int, list[str]]:
     damaged = [key for key, sound in verdicts.items() if not sound]
     if repair:
         upkeep.repair(path, damaged)
-    return len(verdicts), [BlockFolder(path).file_of(key) for key in damaged]
+    bad_weights = [file for file, sound in weight_cache.check_files(path) if not sound]
+    for file in bad_weights if repair else ():
+        file.unlink(missing_ok=True)
+    return len(verdicts), [*map(BlockFolder(path).file_of, damaged), *map(str, bad_weights)]
 
 
 def _problem_in_file(path: Path) -> str | None:
@@ -231,22 +243,35 @@ def _show_file(fields: dict[str, Any]) -> None:
 
 
 def _show_folder(path: Path, kind: str, holdings: Sequence[upkeep.Holding], as_json: bool) -> None:
-    usage = upkeep.usage(path)
+    usage, weights = upkeep.usage(path), weight_cache.list_models(path)
     if as_json:
-        listed = [dataclasses.asdict(holding) for holding in holdings]
-        typer.echo(json.dumps({"path": str(path), **dataclasses.asdict(usage), kind: listed}))
+        lists = {kind: [dataclasses.asdict(holding) for holding in holdings]}
+        lists["weights"] = [each._asdict() for each in weights]
+        typer.echo(json.dumps({"path": str(path), **dataclasses.asdict(usage), **lists}))
         return
-    if not holdings:
-        typer.echo(f"{path}: nothing is stored.")
-        return
-    rows = [("MODEL", "FINGERPRINT", "TOKENS", "SIZE", "LAST USED")]
-    for held in holdings:
-        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(held.used))
-        rows.append(
-            (held.model, held.fingerprint[:12], f"{held.tokens:,}", _size(held.bytes), used)
+    if holdings:
+        rows = [("MODEL", "FINGERPRINT", "TOKENS", "SIZE", "LAST USED")]
+        rows += (
+            (
+                held.model,
+                held.fingerprint[:12],
+                f"{held.tokens:,}",
+                _size(held.bytes),
+                _time(held.used),
+            )
+            for held in holdings
         )
-    print_table(rows, right={2, 3})
-    typer.echo(f"{path}: {counted(usage.blocks, 'block')}, {_size(usage.bytes)}.")
+        print_table(rows, right={2, 3})
+        typer.echo(f"{path}: {counted(usage.blocks, 'block')}, {_size(usage.bytes)}.")
+    if weights:
+        packed = [(each.model, _size(each.bytes), _time(each.used)) for each in weights]
+        print_table([("PACKED WEIGHTS", "SIZE", "LAST USED"), *packed], right={1})
+    if not holdings and not weights:
+        typer.echo(f"{path}: nothing is stored.")
+
+
+def _time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
 def _size(size: int) -> str:

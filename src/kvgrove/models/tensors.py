@@ -10,7 +10,6 @@ from kvgrove.checkpoint import Checkpoint, Tensor
 from kvgrove.checkpoint.packed.tensor import PackedTensor
 from kvgrove.checkpoint.quantized import BLOCKS
 from kvgrove.checkpoint.rounding import round_rows
-from kvgrove.checkpoint.tensor import as_float32
 from kvgrove.errors import ModelError
 from kvgrove.models import ops
 from kvgrove.models.maths import exp
@@ -73,7 +72,7 @@ class StoredPart:
         """The rows of a plain matrix, about `rows` at a time, in the form of `Tensor.blocks`."""
         [tensor], [order] = self._tensors, self._orders
         if self._rounds:
-            return (round_rows(self.dtype, as_float32(block)) for block in tensor.blocks(rows))
+            return (round_rows(self.dtype, block) for block in tensor.blocks(rows))
         if self._transposed:
             whole = tensor.read().T
             blocks: Iterator[NDArray[Any]] = (

@@ -451,3 +451,35 @@ def test_every_target_draws_the_same_possible_token_or_none(
     elif token is not None:
         assert 0 <= token < len(logits)
         assert np.isfinite(logits[token])
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from(list(_core.WeightType)),
+    st.sampled_from([0, 2, 32, 256, 512]),
+    st.sampled_from([0, 1, 33]),
+    st.lists(st.sampled_from([0, 0, 0, -1, 1, 32, 33, 2**30]), max_size=3),
+)
+def test_packing_takes_only_sizes_that_fit(kind, in_features, out_features, columns):
+    places, taken = np.array(columns, np.int32), 0
+    for size in (17, 18, 20, 22, 24, 34, 64, 128):  # Bytes of 32 weights.
+        stored = np.full((len(columns), in_features * size // 32), 255, np.uint8)
+        packed = np.zeros(-(-out_features // 32) * in_features * size, np.uint8)
+        with contextlib.suppress(*REFUSED):
+            _core.pack_rows(packed, kind, in_features, out_features, stored, places)
+            assert all(0 <= column < out_features for column in columns)
+            taken += 1
+    assert taken <= 1
+
+
+@pytest.mark.parametrize(("kind", "size"), [("q8_0", 34), ("q4_1", 20)])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 3e38])
+def test_rounding_spoils_the_scale_of_a_block_that_it_cannot_hold(kind, size, value):
+    values, blocks = np.ones(32, np.float32), np.zeros(size, np.uint8)
+    values[7], types = value, (_core.WeightType.f32, _core.WeightType[kind])
+
+    _core.round_blocks(*types, values.view(np.uint8), blocks)
+
+    assert not np.isfinite(blocks.view(np.float16)[0])
+    with pytest.raises(ValueError, match="do not fit"):
+        _core.round_blocks(*types, values.view(np.uint8), blocks[1:])

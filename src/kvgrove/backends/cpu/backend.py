@@ -14,7 +14,7 @@ from kvgrove.backends.cpu.pages import CpuPages
 from kvgrove.backends.cpu.panels import whole_panels
 from kvgrove.backends.cpu.pool import Pool
 from kvgrove.backends.cpu.program import build_lens, build_program
-from kvgrove.backends.cpu.targets import choose_kernels
+from kvgrove.backends.cpu.targets import BLOCKS_VERSION, choose_kernels
 from kvgrove.backends.cpu.weights import Weights
 from kvgrove.batch import (
     DRAW_COLUMNS,
@@ -27,6 +27,7 @@ from kvgrove.batch import (
     Scan,
 )
 from kvgrove.checkpoint import Checkpoint
+from kvgrove.checkpoint.weight_cache import WeightCache
 from kvgrove.models.adapter import Adapter
 from kvgrove.models.lowering import lower
 from kvgrove.models.ops import Model
@@ -46,13 +47,16 @@ class CpuModel:
         threads: int,
         portable: bool,
         quantize: str | None = None,
+        cache: WeightCache | None = None,
     ) -> None:
         self.model = model
         self.weights = Weights(model, checkpoint, quantize)
         self.target, self.arithmetic = choose_kernels(self.weights.suit_pairs and not portable)
         if self.weights.spread:
             self.arithmetic += ", types side by side"
-        self.weights.read(self.target, threads)
+        if self.weights.is_quantized:
+            self.arithmetic += f", blocks-{BLOCKS_VERSION}"
+        self.weights.read(checkpoint, self.target, threads, cache)
         self.workers = _core.Workers(threads)
         self.has_backend = False
         self._logits = np.empty((0, whole_panels(model.vocab_size)), np.float32)
@@ -89,6 +93,7 @@ class CpuBackend(CpuPages):
         self._loras, self._hidden_size = loras, model.hidden_size
         # With huge pages, each of many variants would take 2 MB for its first token.
         huge, shared.has_backend = not shared.has_backend, True
+        self._file = shared.weights.file if huge else None  # A variant does not wait for it.
         full, windowed = (self.layout.part(windowed=each) for each in (False, True))
         super().__init__(program, shared.workers, full, memory, huge)
         self.windows = (
@@ -153,7 +158,10 @@ class CpuBackend(CpuPages):
 
     def close(self) -> None:
         """Free the memory now: a closed engine may stay referenced for long."""
+        if self._file is not None:
+            self._file.wait()
         del (
+            self._file,
             self.pool,
             self.windows,
             self.snapshots,

@@ -15,11 +15,14 @@ class LoadedOnCpu(LoadedNatively):
     chunk_size = 288
 
     def free_and_total_memory(self) -> tuple[int, int]:
-        return system.free_memory(), system.total_memory()
+        # To the system, mapped weights look like a file cache that it could free.
+        return max(
+            system.free_memory() - self._native.weights.mapped_bytes, 0
+        ), system.total_memory()
 
     def _read(self, plan: Model, checkpoint: Checkpoint, options: LoadOptions) -> None:
         self._native = CpuModel(
-            plan, checkpoint, options.threads, options.portable, options.quantize
+            plan, checkpoint, options.threads, options.portable, options.quantize, options.cache
         )
         self.kernels, self.arithmetic = self._native.target.name, self._native.arithmetic
 

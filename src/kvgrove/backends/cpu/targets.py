@@ -15,7 +15,8 @@ from kvgrove.errors import InvalidRequest
 
 # Raise this when any bit of any result changes. Saved state is then recomputed, never misread.
 ARITHMETIC_VERSION = 1
-_INT16_TRIAL = "bca4cfc1699a51ef"  # How the digest of that family's trial begins.
+BLOCKS_VERSION = 2  # Raise only this one if only quantised weights give other bits.
+_INT16_TRIAL = "170237134aab60d9"  # How the digest of that family's trial begins.
 
 _FASTEST_FIRST = (
     *("avx512_int16", "avx2_vnni_int16", "avx2_int16"),

@@ -11,13 +11,16 @@ from kvgrove.backends.cpu.memory import Region
 from kvgrove.backends.cpu.packing import Packing
 from kvgrove.backends.cpu.panels import Piece
 from kvgrove.backends.native import rounded_type
-from kvgrove.checkpoint import Checkpoint
+from kvgrove.checkpoint import Checkpoint, weight_cache
 from kvgrove.checkpoint.quantized import BLOCKS
+from kvgrove.checkpoint.weight_cache import PackedFile, WeightCache
 from kvgrove.errors import ModelError
 from kvgrove.models import ops
 from kvgrove.models.tensors import StoredPart, check_vector, input_order, read_vector
 
-_MOST_READERS = 8
+# Raise it when any packed byte changes, by the layout or by rounding. Cached files are then stale.
+_PACKING_VERSION = 1
+_QUIET_SECONDS = 2  # A shorter load shows no progress.
 
 
 class Weights:
@@ -28,6 +31,8 @@ class Weights:
 
     def __init__(self, model: ops.Model, checkpoint: Checkpoint, quantize: str | None) -> None:
         self.matrices: dict[ops.Matrix, Packing] = {}
+        self.file: PackedFile | None = None
+        self.mapped_bytes, self._quantize = 0, quantize
         for op in model.ops:
             for matrix in ops.matrices_of(op):
                 parts = [StoredPart(checkpoint, matrix, part) for part in matrix.parts]
@@ -43,16 +48,45 @@ class Weights:
         self.suit_pairs = not any(
             piece.kind in ("f32", "f16") and not piece.matrix.sensitive for piece in self._pieces
         )
+        self.is_quantized = any(piece.kind in BLOCKS for piece in self._pieces)
         self.spread = any(each.spread and not key.experts for key, each in self.matrices.items())
 
-    def read(self, target: _core.Target, threads: int) -> None:
-        """Pack every piece, in the form that these kernels multiply."""
+    def read(
+        self, checkpoint: Checkpoint, target: _core.Target, threads: int, cache: WeightCache | None
+    ) -> None:
+        """Get every piece in the form that these kernels multiply: from `cache`, or by packing."""
         sizes = [piece.size(target) for piece in self._pieces]
-        _check_room(sum(sizes), quantized=any(piece.kind in BLOCKS for piece in self._pieces))
+        total, mapped = sum(sizes), None
+        _check_room(total, self.is_quantized)
+        if cache is not None and total >= weight_cache.SMALLEST:
+            layout = [(piece.matrix, piece.kind, piece.columns) for piece in self._pieces]
+            form = f"{target.family.name} {self._quantize}"
+            self.file = PackedFile(cache, checkpoint, form, f"{_PACKING_VERSION} {layout}")
+            mapped = self.file.map(total, threads)
         # One region, in the order of use: a kernel then prefetches from a matrix into the next.
-        spaces = np.split(Region(sum(sizes)).bytes, np.cumsum(sizes[:-1]))
-        with ThreadPoolExecutor(min(threads, _MOST_READERS)) as readers:
-            list(readers.map(Piece.pack, self._pieces, spaces, repeat(target)))
+        whole = Region(total).bytes if mapped is None else mapped
+        for piece, space in zip(self._pieces, np.split(whole, np.cumsum(sizes[:-1])), strict=True):
+            piece.place(space, target)
+        if mapped is not None:
+            self.mapped_bytes = total
+        else:
+            self._pack(target, threads, sizes)
+            if self.file is not None:
+                self.file.write_in_background(whole)
+        for piece in self._pieces:
+            piece.parts = ()
+
+    def _pack(self, target: _core.Target, threads: int, sizes: list[int]) -> None:
+        from tqdm import tqdm
+
+        style = {"unit": "B", "unit_scale": True, "leave": False, "disable": None}
+        with (
+            tqdm(desc="Loading", total=sum(sizes), delay=_QUIET_SECONDS, **style) as bar,
+            ThreadPoolExecutor(threads) as readers,
+        ):
+            packed = readers.map(Piece.pack, self._pieces, repeat(target))
+            for _, size in zip(packed, sizes, strict=True):
+                bar.update(size)
 
 
 def _check_room(size: int, quantized: bool) -> None:
