@@ -506,7 +506,7 @@ class Engine:
 
     def clear(self) -> None:
         """Drop all of this engine's state in memory that is not pinned or in use."""
-        self._instance.call(self._instance.runner.clear)
+        self._instance.clear()
 
     def close(self) -> None:
         """Cancel what runs, finish writing the disk tier, and free the memory.

@@ -16,6 +16,7 @@ from kvgrove import system
 from kvgrove.backends import cuda
 from kvgrove.backends.base import LoadedModel, LoadOptions, Variant, read_rope_scaling
 from kvgrove.backends.cpu.load import LoadedOnCpu
+from kvgrove.backends.draft import check_draft_name, open_draft
 from kvgrove.cache.tree import Budget
 from kvgrove.checkpoint.reader import names_gguf
 from kvgrove.checkpoint.weight_cache import WeightCache
@@ -24,6 +25,7 @@ from kvgrove.engine import Engine
 from kvgrove.errors import Error, InvalidRequest, ModelError
 from kvgrove.extras import install_hint
 from kvgrove.models.settings import Unsupported
+from kvgrove.runtime.draft_model import DraftModel
 from kvgrove.runtime.instance import Instance
 from kvgrove.runtime.loop import Loop
 from kvgrove.text.load import read_given_template, read_given_tokenizer
@@ -50,6 +52,7 @@ def load(
     threads: int | None = None,
     precision: Literal["auto", "portable"] = "auto",
     speculate: bool = True,
+    draft: str | os.PathLike[str] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     disk: int | str = "10GB",
     cache_url: str | None = None,
@@ -79,6 +82,7 @@ def load(
         threads: By default, the physical cores that this process may use.
         precision: "auto" is the fastest on this CPU; "portable" gives the same bits on every CPU.
         speculate: Draft tokens from the prompt and the cache. This changes speed only.
+        draft: A smaller model with the same tokens, to guess tokens ahead. This changes speed only.
         cache_dir: A folder for the disk tier, which keeps state for other processes. On a CPU it
             also keeps the packed weights, so that later loads are quick.
         disk: The size of that tier. Packed weights may take as much again.
@@ -109,6 +113,7 @@ def load(
     threads = whole_number("threads", threads, 1, _MOST_THREADS)
     portable = choice("precision", precision, ("auto", "portable")) == "portable"
     speculate, disk = flag("speculate", speculate), byte_size("disk", disk)
+    check_draft_name(draft)
     if cache_dir is not None and (not isinstance(cache_dir, str | os.PathLike) or cache_dir == ""):
         raise refuse("cache_dir", cache_dir, "the path of a folder")
     if revision is not None and not (isinstance(revision, str) and revision):
@@ -135,6 +140,8 @@ def load(
         _check_store(address)
     with _naming_limits(threads):
         loaded = _open(model, backend, options)
+        opener = partial(_open, draft, "native")
+        drafter = None if draft is None else open_draft(draft, loaded, options, opener)
     if template is not None:
         loaded.tokenizer.replace_chat_template(template)
     if isinstance(model, str | os.PathLike):
@@ -163,7 +170,9 @@ def load(
         if template is not None and variant.adapter is not None:  # The caller's template wins.
             variant = replace(variant, adapter=replace(variant.adapter, chat_template=None))
         tiers = partial(open_tiers, Places(name, cache_dir, disk, address))
-        return Engine(Instance(name, loaded, variant, loop, speculate, tiers, today=today).start())
+        instance = Instance(name, loaded, variant, loop, speculate, tiers, today=today).start()
+        loop.drafter = None if drafter is None else DraftModel(drafter, loaded, loop)
+        return Engine(instance)
     except BaseException:
         loop.close()
         raise

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from kvgrove.backends import identity
 from kvgrove.backends.base import Backend, LoadOptions, Variant, check_context, key_centers
@@ -36,6 +37,7 @@ class LoadedNatively(ABC):
     kernels: str
     source: Path | None
     arithmetic: str
+    _arena: Any = None  # The one block for all state, in a backend that takes `memory` at once.
 
     def __init__(self, model: str | os.PathLike[str], options: LoadOptions) -> None:
         scaling, asked = options.rope_scaling, options.context_size
@@ -116,6 +118,12 @@ class LoadedNatively(ABC):
                     RuntimeWarning,
                     stacklevel=5,
                 )
+
+
+def share_memory(guest: object, host: object) -> None:
+    """Let a model keep its state in the arena that `host` has opened, if any, under one budget."""
+    if isinstance(guest, LoadedNatively) and isinstance(host, LoadedNatively):
+        guest._arena = host._arena
 
 
 def rounded_type(op: Op, parts: Sequence[StoredPart], quantize: str | None) -> str | None:

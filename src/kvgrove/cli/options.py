@@ -76,6 +76,7 @@ def engine_flags(*, disk_by_default: bool) -> Callable[[Command], Command]:
         flag("threads", int, "N", "Default: the physical cores."),
         flag("precision", str, "NAME", "auto, or portable for the same bits on every CPU."),
         flag("speculate", bool, None, "Draft tokens; changes speed only.", default=True),
+        flag("draft", str, "NAME", "A smaller model with the same tokens; changes speed only."),
         flag("rope_scaling", str, "JSON", rope),
         flag("layers", str, "LIST", "The layers to run, in order, such as 0-19,10-29."),
         flag("adapter", str, "FOLDER", "A LoRA adapter, as PEFT saves it."),

@@ -65,6 +65,8 @@ def with_whole_paths(model: str, keywords: Mapping[str, Any]) -> tuple[str, dict
     keywords = dict(keywords)
     if keywords.get("cache_dir") is not None:
         keywords["cache_dir"] = os.path.abspath(os.path.expanduser(keywords["cache_dir"]))
+    if keywords.get("draft") is not None and os.path.exists(keywords["draft"]):
+        keywords["draft"] = os.path.abspath(keywords["draft"])
     return os.path.abspath(model) if os.path.exists(model) else model, keywords
 
 

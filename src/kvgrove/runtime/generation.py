@@ -176,8 +176,10 @@ class Generation(Work):
         self.finish_reason: FinishReason | None = None
         self.stopped_by: str | int | None = None
         self.warnings: Mapping[str, str] = {}  # For a reply that is "cut", or "empty".
+        self.guessed: list[int] | None = None  # A draft model's tokens, to follow the forced ones.
 
         self._loop, self._tokenizer = instance.loop, instance.tokenizer
+        self._vocab_size = instance.vocab_size
         self._sampler = Sampler(options.sampling, prompt, seed, sample)
         self._sampler.see_window(window)
         self._constraint = options.constraint.copy() if options.constraint else None
@@ -191,7 +193,7 @@ class Generation(Work):
         self._advanced = False
         self._top = options.top_logprobs or 0
         self._has_extras = bool(self._top or self._sampler.has_penalties or options.constraint)
-        self.guesses = options.speculate
+        self.guesses = options.speculate or instance.loop.drafter is not None
         self.wants_snapshot = options.use_cache
         self.drafts_are_right = options.constraint is not None
         self.is_serial = self.drafts_are_right or self._sampler.has_history or not options.use_cache
@@ -212,12 +214,27 @@ class Generation(Work):
         return self.warnings.get("empty") if is_empty else None
 
     @property
+    def forced(self) -> Sequence[int]:
+        """The tokens that must come next."""
+        return self._forced
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it is past its prompt, and its next step can still be given a draft."""
+        lease = self.lease
+        is_ready = lease is not None and not lease.in_flight and lease.length >= self.next_row
+        return is_ready and bool(self.reply) and self.options.use_cache
+
+    @property
     def _drew(self) -> bool:
         return bool(self.reply) or self.stopped_by is not None
 
     def catch_up(self) -> None:
         """Also take the constraint's next tokens, or sit out steps until they are known."""
         super().catch_up()
+        self._await_constraint()
+
+    def _await_constraint(self) -> None:
         if (lookahead := self._lookahead) is None:
             return
         self.paused = True
@@ -237,18 +254,51 @@ class Generation(Work):
         if self.finish_reason is not None or not options.use_cache:
             return []
         most = self.stop_row - len(self.tokens)
-        if self._constraint is not None or self._forced:
-            self._draft = list(self._forced)[: max(most, 0)]
-        elif options.speculate and (most := min(most, spare)) > 0:
-            self._draft = self._from_tree(most) or self._drafter.guess(self.tokens, most)
+        self.drafts_are_right = self._constraint is not None and not self.guessed
+        if self._forced or self.guessed is not None:
+            self._draft = [*self._forced, *(self.guessed or ())[:spare]][: max(most, 0)]
+        elif (most := min(most, spare)) > 0:
+            self._draft = self.text_draft(most)
         return self._draft
+
+    def text_draft(self, most: int) -> list[int]:
+        """Up to `most` tokens that followed before, in the cache or in this sequence."""
+        if not self.options.speculate or self._constraint is not None:
+            return []
+        return self._from_tree(most) or self._drafter.guess(self.tokens, most)
+
+    def room_for_guesses(self, spare: int) -> int:
+        """Catch up before the plan does, and say how many tokens a draft model may guess."""
+        self.steady = False
+        self.catch_up()
+        is_ending = self._constraint is not None and self._mask is None
+        if self.paused or is_ending or self.guessed is not None:
+            return 0
+        return max(min(self.stop_row - len(self.tokens) - len(self._forced), spare), 0)
+
+    def can_draft(self, token: int) -> bool:
+        """Whether the model has `token`, and the reply could go on after it."""
+        return 0 <= token < self._vocab_size and token not in self.options.stop_tokens
+
+    def extra_after(self, drafted: Sequence[int]) -> Extra:
+        """What the row after the `drafted` tokens asks for.
+
+        After a guessed token the mask is not known yet. A greedy row then has none, and a sampled
+        row has the last one. `_was_drawn_rightly` checks them.
+        """
+        has_mask = len(drafted) <= len(self._forced) or self.options.sampling.temperature
+        mask = self._mask if has_mask else None
+        return Extra(self._sampler.penalties(drafted), mask, top=self._top)
+
+    def draw_after(self, ahead: int) -> tuple[float, ...]:
+        """The settings and the random number of the draw after `ahead` more tokens."""
+        return self._sampler.draw(len(self.reply) + ahead)
 
     def ask(self, asks: Asks, positions: Sequence[int]) -> None:
         for position in positions:
             ahead = position + 1 - len(self.tokens)  # Tokens that are drafted or in flight.
             if self._has_extras:
-                penalties = self._sampler.penalties(self._draft[:ahead])
-                asks.extras[len(asks.targets)] = Extra(penalties, self._mask, top=self._top)
+                asks.extras[len(asks.targets)] = self.extra_after(self._draft[:ahead])
             asks.targets.append(self._forced[ahead] if ahead < len(self._forced) else DRAWN)
             asks.draws += self._sampler.draw(len(self.reply) + ahead)
 
@@ -256,21 +306,37 @@ class Generation(Work):
         if len(rows) == 1:
             self._add_token(results, rows.start)
             return 1
-        used = 0
+        used, mask = 0, self._mask
         for row in rows:
-            was_free = not self._forced
             token = self._add_token(results, row)
             used += 1
             if used == len(rows):
                 break
             # A later row was computed after the drafted token, so it counts only if that was right.
             right = token == self._draft[used - 1]
-            if used == 1:
+            if used == 1 and self.guessed is None:
                 self._drafter.judge(right)
-            must_close = was_free and self._forced  # The next row was drawn, where it is forced.
-            if not right or must_close or self.finish_reason is not None:
+            if not right or self.finish_reason is not None:
+                break
+            if not self._was_drawn_rightly(results.tokens[row + 1], mask):
                 break
         return used
+
+    def _was_drawn_rightly(self, token: int, mask: NDArray[np.uint8] | None) -> bool:
+        """Whether a step of its own would give `token` next. The draft began under `mask`."""
+        self._await_constraint()
+        if self.paused:
+            return False
+        if self._forced:
+            return token == self._forced[0]
+        if self._mask is mask:
+            return True
+        if self._mask is None or mask is None:
+            return False
+        if self.options.sampling.temperature:
+            return np.array_equal(self._mask, mask)
+        # The likeliest of all tokens is also the likeliest of those that are allowed.
+        return token >= 0 and bool(self._mask[token // 8] >> token % 8 & 1)
 
     def settle(self) -> None:
         last = len(self.tokens) - 1

@@ -206,6 +206,16 @@ class Instance:
             pins = [(end, len(by.tokens)) for by, end in owners if isinstance(by, Pinning)]
             return views.branches(self.tree, scope, limit, pins)
 
+    def clear(self) -> None:
+        """Drop the state that is not pinned or in use, and all of a draft model's."""
+
+        def clear_both() -> None:
+            self.runner.clear()
+            if self.loop.drafter is not None:
+                self.loop.drafter.clear()
+
+        self.call(clear_both)
+
     def tier_counts(self) -> dict[str, TierCounts]:
         return {} if self.runner.tier is None else self.runner.tier.counts()
 

@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from functools import reduce
 from itertools import dropwhile
 from queue import SimpleQueue
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,7 +32,7 @@ from kvgrove.stack_frames import is_internal
 T = TypeVar("T")
 
 # Free pages that keep their memory, so that a busy loop does not fault the same ones in again.
-_SLACK_BYTES = 8 << 20
+SLACK_BYTES = 8 << 20
 _NESTED_CLOSE_SECONDS = 2
 _NO_SCAN = tuple(Scan())
 
@@ -42,6 +42,20 @@ class _Flight(NamedTuple):
 
     plan: Plan[Work]
     wait: Callable[[], Results]
+
+
+class Drafting(Protocol):
+    """A draft model. It is called on the loop's thread, and around a step without the lock."""
+
+    def before_step(self, running: Sequence[Work]) -> None:
+        """Give drafts to the replies among `running`."""
+
+    def after_step(self, plan: Plan[Work]) -> None:
+        """Learn what the step cost, and which drafts were right."""
+
+    def clear(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Loop:
@@ -54,6 +68,7 @@ class Loop:
         self.budget, self.chunk_size = budget, chunk_size
         self.scheduler: Scheduler[Work] = Scheduler(budget, chunk_size, self._is_fetched)
         self.runners: dict[Tree, Runner] = {}
+        self.drafter: Drafting | None = None  # One serves the engine and all its variants.
         self.lock = threading.Lock()  # Hold it to read the cache. It is free while a step runs.
         self._counts_of_closed = TokenCounts()
         self._flight: _Flight | None = None
@@ -178,6 +193,8 @@ class Loop:
         If the backend overlaps, the results are those of the step before, which ran meanwhile.
         """
         earlier, self._flight = self._flight, None
+        if (drafter := self.drafter) is not None:
+            drafter.before_step(self.scheduler.running)
         with self.lock:
             plan = self.scheduler.plan(None if earlier is None else earlier.plan)
             for work in plan.finished:
@@ -191,6 +208,8 @@ class Loop:
             self._land(flight)
         else:
             self._flight = flight
+        if drafter is not None:
+            drafter.after_step(plan)
         return bool(earlier or plan.parts or plan.finished or plan.too_large)
 
     def end(self, work: Work, error: Error | None = None, cancelled: bool = False) -> None:
@@ -280,7 +299,7 @@ class Loop:
                     self._obey(self._inbox.get())
                 busy = self.step()
                 for runner in self.runners.values():
-                    runner.trim(_SLACK_BYTES // len(self.runners), idle=not busy)
+                    runner.trim(SLACK_BYTES // len(self.runners), idle=not busy)
             except Exception as cause:  # A fault of ours: no caller may be left waiting.
                 with self.lock:
                     for work in self.works:
@@ -295,6 +314,9 @@ class Loop:
         with self._door:
             self._open = False
         with ExitStack() as stack:  # Each is closed even if another fails.
+            if self.drafter is not None:
+                stack.callback(self.drafter.close)
+                self.drafter = None
             for runner in self.runners.values():
                 stack.callback(self.close_runner, runner)
 

@@ -168,7 +168,7 @@ class Scheduler(Generic[R]):
         demands = [1 if request.steady else _demand(request) for request in requests]
         decoders = demands.count(1)
         short = sum([demand for demand in demands if 1 < demand < self._chunk_size])
-        spare = max(_CHEAP_ROWS - decoders, 0) // max(decoders, 1)
+        spare = spare_rows(decoders)
         for request, demand in zip(requests, demands, strict=True):
             if demand == 1:
                 decoders -= 1
@@ -315,6 +315,11 @@ class Scheduler(Generic[R]):
             self.remove(youngest)
             self._enqueue(youngest, -math.inf)
         return True
+
+
+def spare_rows(decoders: int) -> int:
+    """How many drafted tokens each of so many decoding requests may add to a step."""
+    return max(_CHEAP_ROWS - decoders, 0) // max(decoders, 1)
 
 
 def _demand(request: Request) -> int:
