@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from benchmarks.common.workloads import WARM_UP_PROMPT, WARM_UP_TOKENS, Tokens
 
@@ -52,19 +53,25 @@ class LlamaTools:
         return min(run["avg_ns"] for run in runs if run["n_prompt"] == prompt) / 1e9
 
     @contextmanager
-    def server(self, path: Path) -> Iterator[Callable[[list[Tokens]], None]]:
+    def server(self, path: Path) -> Iterator[Callable[[list[Tokens]], object]]:
         """Yields a function that gets one greedy token for each prompt, in one request."""
+        # A random model may pick a part of a character, which the server takes for an error.
+        settings = {"n_predict": 1, "temperature": 0, "logit_bias": [["a", 100]]}
+        with self.serving(path, "-c", 8192) as complete:
+            yield lambda prompts: complete(prompt=prompts, **settings)
+
+    @contextmanager
+    def serving(self, path: Path, *flags: object) -> Iterator[Callable[..., Any]]:
+        """Yields a function that sends its keywords to /completion, and returns the answer."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         address = f"http://127.0.0.1:{port}"
-        command = [self.programs / "llama-server", "-m", path, "-t", self.threads, "-c", 8192]
+        command = [self.programs / "llama-server", "-m", path, "-t", self.threads, *flags]
         command += ["--host", "127.0.0.1", "--port", port, "--offline"]
 
-        def complete(prompts: list[Tokens]) -> None:
-            # A random model may pick a part of a character, which the server takes for an error.
-            settings = {"n_predict": 1, "temperature": 0, "logit_bias": [["a", 100]]}
-            body = json.dumps({"prompt": prompts, **settings}).encode()
-            _DIRECT.open(f"{address}/completion", body).close()
+        def complete(**body: object) -> Any:
+            with _DIRECT.open(f"{address}/completion", json.dumps(body).encode()) as answer:
+                return json.load(answer)
 
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with subprocess.Popen(list(map(str, command)), **quiet) as process:

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import families
+from benchmarks import chat, families
 from benchmarks.common.workloads import NAMES, QUICK, make_jobs
 from benchmarks.peers.engines.base import Setup
 from benchmarks.peers.runner import Runner
@@ -116,6 +116,15 @@ def test_a_small_benchmark_prints_its_table(name, line, tiny_folder, capsys):
     importlib.import_module(f"benchmarks.{name}").main([*model, "--quick", "--rounds", "1"])
 
     assert re.search(line, capsys.readouterr().out)
+
+
+def test_chat_prints_a_gain_for_each_case(tiny_folder, capsys):
+    models = ["-m", str(tiny_folder), "--draft", str(tiny_folder)]
+
+    chat.main([*models, "--threads", "1", "--quick", "--prompts", "2"])
+
+    cases = re.findall(r"(\w+) +\| kvgrove, drafting .*\| [\d.]+ \(", capsys.readouterr().out)
+    assert cases == ["greedy", "sampled", "unguessable"]
 
 
 def test_label_counts_the_prefix_once_and_gives_the_peer_a_sample(family_folder):
