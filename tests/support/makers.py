@@ -102,7 +102,7 @@ FORMATS = {
     "awq": awq,
     "compressed-4": partial(compressed, preset="W4A16", group_size=64),
     "compressed-4-asymmetric": partial(compressed, preset="W4A16_ASYM", group_size=64),
-    "compressed-8": partial(compressed, preset="W8A16"),
+    "compressed-8": partial(compressed, preset="W8A16", group_size=64),
     "compressed-int8": partial(compressed, preset="W8A8"),
     "compressed-fp8": partial(compressed, preset="FP8_DYNAMIC"),
     "fp8": fp8,

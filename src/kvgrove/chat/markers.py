@@ -1,5 +1,6 @@
 """Markers: runs of digits that are sent through a template, to see whether and where they land."""
 
+import re
 import secrets
 from collections.abc import Iterator
 from typing import Generic, TypeVar
@@ -33,5 +34,5 @@ class Markers(Generic[T]):
 
     def missing(self, text: str) -> list[T]:
         """The values whose markers are not in `text`."""
-        found = {number for _, number in self.split(text)}
+        found = set(map(int, re.findall(f"{self._stem}([0-9]{{{_NUMBER_DIGITS}}})", text)))
         return [value for number, value in enumerate(self.values) if number not in found]

@@ -7,6 +7,7 @@ of the chat, so that text which the model would never read is an error.
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, datetime
+from functools import partial
 from typing import Any
 
 from kvgrove.chat.disguise import Disguise
@@ -51,7 +52,6 @@ class Renderer:
             raise InvalidRequest(
                 "The model's chat template has no documents. Put their text into a message."
             )
-        self._now = today or datetime.now()
         self.dates: set[str] = set()  # As the template has written them.
         self._declares_calls = tokenizer.response_template is not None
         with _bounded():
@@ -64,7 +64,8 @@ class Renderer:
         self._end_mark = self._disguise.unused_character()
         self._variables = {
             **tokenizer.names,
-            "strftime_now": self._write_date,
+            # A bound method would make a cycle, which keeps a long chat in memory.
+            "strftime_now": partial(_write_date, today or datetime.now(), self.dates),
             **keywords,
             "documents": documents,
         }
@@ -139,10 +140,6 @@ class Renderer:
                     tool.in_order(arguments) if tool and tool.strict else arguments
                 )
 
-    def _write_date(self, layout: str) -> str:
-        self.dates.add(text := self._now.strftime(layout))
-        return text
-
 
 def render_chat(
     tokenizer: Tokenizer,
@@ -160,6 +157,11 @@ def render_chat(
         everything, opens=add_generation_prompt, continues=continue_final_message
     )
     renderer.prove(everything, opens=add_generation_prompt)
+    return text
+
+
+def _write_date(day: date, written: set[str], layout: str) -> str:
+    written.add(text := day.strftime(layout))
     return text
 
 
