@@ -29,8 +29,8 @@ from kvgrove.labels.fit.classifier import Classifier, ask_task, fit
 from kvgrove.labels.questions import Question
 from kvgrove.labels.row import Row
 from kvgrove.labels.templates.fill import fill
-from kvgrove.runtime.generation import Keywords
 from kvgrove.runtime.instance import Instance
+from kvgrove.runtime.options import Keywords
 from kvgrove.text.joins import Transcript
 from kvgrove.variants.result import Sweep
 from kvgrove.variants.sweep import sweep

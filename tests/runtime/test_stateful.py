@@ -20,9 +20,10 @@ from kvgrove import CacheFull
 from kvgrove.backends.base import Variant
 from kvgrove.batch import PAGE_SIZE
 from kvgrove.cache.tree import Budget, Snapshot, WindowPage, pages_for, shared_length
-from kvgrove.runtime.generation import Generation, read_options
+from kvgrove.runtime.generation import Generation
 from kvgrove.runtime.instance import Instance
 from kvgrove.runtime.loop import Loop
+from kvgrove.runtime.options import read_options
 from kvgrove.runtime.work import LastLogits, Pinning, PromptScorer, Work
 from kvgrove.text.load import read_tokenizer_folder
 from tests.support import toy

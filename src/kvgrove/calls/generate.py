@@ -11,14 +11,9 @@ from kvgrove.calls.job import Job
 from kvgrove.calls.reply import Reply
 from kvgrove.chat.conversation import Conversation
 from kvgrove.errors import CacheFull, Closed, ContextOverflow, InvalidRequest
-from kvgrove.runtime.generation import (
-    DEFAULT_MAX_TOKENS,
-    Generation,
-    Options,
-    read_options,
-    read_seeds,
-)
+from kvgrove.runtime.generation import Generation
 from kvgrove.runtime.instance import Instance
+from kvgrove.runtime.options import DEFAULT_MAX_TOKENS, Options, read_options, read_seeds
 from kvgrove.text.thinking import ThinkingTags
 
 _GRAMMARS = ("regex", "json_schema")

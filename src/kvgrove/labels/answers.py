@@ -20,7 +20,8 @@ from kvgrove.errors import ContextOverflow, InvalidRequest
 from kvgrove.labels import wording
 from kvgrove.labels.form import Draft, Single, Stage, calibrated
 from kvgrove.labels.questions import YES_OR_NO, Question
-from kvgrove.runtime.generation import Generation, read_options
+from kvgrove.runtime.generation import Generation
+from kvgrove.runtime.options import read_options
 from kvgrove.text.marked import Marked
 
 _LONGEST_TEXT = 200  # In characters.

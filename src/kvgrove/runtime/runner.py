@@ -1,4 +1,4 @@
-"""`Runner`: the half of a running model that belongs to the loop's thread."""
+"""`Runner`: one variant's backend and cache, which only the loop's thread changes."""
 
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence

@@ -26,7 +26,8 @@ R = TypeVar("R", bound=Request)
 class Plan(Generic[R]):
     """One step, for one tree. A part counts only while its request has the same lease.
 
-    A steady request has no span: its part is the one token after those that are in flight.
+    A steady request, which decodes one token a step, has no span. Its part is the one token after
+    those that are in flight.
     """
 
     parts: list[tuple[R, Lease, Span | None]] = field(default_factory=list)
@@ -67,7 +68,7 @@ class Scheduler(Generic[R]):
         self._served_at: dict[Tree, int] = {}
 
     def add(self, request: R) -> None:
-        # A long match goes first, but only past the requests of the last so many tokens. Sorting
+        # Each cached token moves a request ahead by one token of waiting time. Sorting
         # equals by their tokens brings shared prefixes together.
         matched = request.tree.match(request.tokens, request.scope)[1]
         self._enqueue(request, self._clock - matched)

@@ -14,8 +14,9 @@ from kvgrove.checks import blaming
 from kvgrove.errors import ContextOverflow, InvalidRequest
 from kvgrove.labels.form import Draft, Single, Stage, calibrated
 from kvgrove.labels.templates.parse import TEXT_TOKENS, Choice, FreeText, Pattern, Slot
-from kvgrove.runtime.generation import Generation, read_options
+from kvgrove.runtime.generation import Generation
 from kvgrove.runtime.instance import Instance
+from kvgrove.runtime.options import read_options
 from kvgrove.text.marked import Marked
 
 T = TypeVar("T")
