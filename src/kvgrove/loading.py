@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from kvgrove import system
-from kvgrove.backends import cuda
 from kvgrove.backends.base import LoadedModel, LoadOptions, Variant, read_rope_scaling
 from kvgrove.backends.cpu.load import LoadedOnCpu
 from kvgrove.backends.draft import check_draft_name, open_draft
@@ -89,8 +88,8 @@ def load(
         cache_url: A Valkey or Redis server that machines share, like "valkey://:password@host".
         rope_scaling: As in config.json, such as {"rope_type": "linear", "factor": 4}.
         quantize: Pack the weights of a safetensors checkpoint as "int8" or "int4".
-        backend: "auto" is native where it can be, and warns if it must use transformers. The native
-            kernels for CUDA are untried, and run only with "native".
+        backend: "auto" is native where it can be, and warns if it must use transformers. On a card,
+            the native kernels must first pass a check, which runs once and is remembered.
         device: A torch device, such as "cuda". By default the CPU, or where a loaded model is.
         tokenizer: From transformers or tokenizers, or a folder. A loaded model needs it.
         revision: A commit, tag or branch of a model on the hub. By default the cached one, or else
@@ -224,38 +223,67 @@ def _check_store(address: Address) -> None:
 
 
 def _open(model: Any, backend: str, options: LoadOptions) -> LoadedModel:
-    is_named = isinstance(model, str | os.PathLike)
-    if not is_named and not hasattr(model, "named_modules"):
+    """Choose the backend, and read the weights for it."""
+    _check_model(model, options)
+    refusal = _never_native(model, options)
+    if refusal and backend == "native":
+        raise InvalidRequest(refusal)
+    if refusal or backend == "transformers":
+        return _open_transformers(model, options)
+    try:
+        return _open_natively(model, options, chosen=backend == "native")
+    except Unsupported as error:
+        return _fall_back(model, backend, options, error)
+
+
+def _check_model(model: Any, options: LoadOptions) -> None:
+    if isinstance(model, str | os.PathLike):
+        return
+    if not hasattr(model, "named_modules"):
         raise ModelError(
             f"A model given as {type(model).__name__} is unsupported. Give a hub name, a folder, "
             "a GGUF file or a loaded transformers model."
         )
-    if not is_named and options.revision is not None:
+    if options.revision is not None:
         raise InvalidRequest("revision is for a model on the hub, not a loaded one. Omit it.")
-    kind = "cpu" if options.device is None else str(options.device).partition(":")[0]
-    if backend == "native" and not (is_named and kind in ("cpu", "cuda")):
-        given = f"device={options.device!r}" if is_named else "a loaded model"
-        raise InvalidRequest(f"The native backend does not take {given}. Omit backend='native'.")
-    if kind == "cuda" and options.portable:
-        if backend == "native":
-            raise InvalidRequest(
-                "The native backend has precision='portable' only on the CPU. Omit it, or device."
-            )
-        backend = "transformers"
-    if backend == "transformers" or not is_named or kind not in ("cpu", "cuda"):
-        return _open_transformers(model, options)
-    try:
-        if kind == "cuda":
-            return _open_on_card(model, options, chosen=backend == "native")
+
+
+def _never_native(model: Any, options: LoadOptions) -> str | None:
+    """Why only the transformers backend takes this request, whatever the model's family."""
+    if not isinstance(model, str | os.PathLike):
+        return "The native backend does not take a loaded model. Omit backend='native'."
+    if _device_kind(options) not in ("cpu", "cuda"):
+        return f"The native backend does not take device={options.device!r}. Omit backend='native'."
+    if _device_kind(options) == "cuda" and options.portable:
+        return "The native backend has precision='portable' only on the CPU. Omit it, or device."
+    return None
+
+
+def _open_natively(
+    model: str | os.PathLike[str], options: LoadOptions, chosen: bool
+) -> LoadedModel:
+    """`chosen` says that the caller asked for the native backend by name."""
+    if _device_kind(options) == "cpu":
         return LoadedOnCpu(model, options)
-    except Unsupported as error:
-        if _only_native(model, options):
-            raise
-        # "portable" asks for exact bits, which a fallback cannot give.
-        if backend == "native" or options.portable or not _has_transformers():
-            setup = "" if _has_transformers() else f" {install_hint('torch')}"
-            raise ModelError(f"{error} Try backend='transformers'.{setup}") from None
-        reason = str(error)
+    try:
+        from kvgrove.backends.cuda.load import LoadedOnCard
+        from kvgrove.selftest.verdict import approve
+    except ImportError as error:
+        raise (InvalidRequest if chosen else Unsupported)(
+            f"The native backend needs torch and Triton on a card ({error}). "
+            f"{install_hint('cuda')}."
+        ) from None
+    return LoadedOnCard(model, options, chosen, partial(approve, options))
+
+
+def _fall_back(model: Any, backend: str, options: LoadOptions, reason: Unsupported) -> LoadedModel:
+    """Take transformers with a warning, unless the request rules it out."""
+    if _only_native(model, options):
+        raise reason
+    if not _has_transformers():
+        raise ModelError(f"{reason} Try backend='transformers'. {install_hint('torch')}") from None
+    if backend == "native" or options.portable:  # Both ask for exact bits.
+        raise ModelError(f"{reason} Try backend='transformers'.") from None
     try:
         loaded = _open_transformers(model, options)
     except ModelError as error:
@@ -264,22 +292,9 @@ def _open(model: Any, backend: str, options: LoadOptions) -> LoadedModel:
         f"{reason} So this model runs on the transformers backend, which is slower and not exact. "
         "backend='transformers' chooses it without this warning.",
         RuntimeWarning,
-        stacklevel=3,
+        stacklevel=4,
     )
     return loaded
-
-
-def _open_on_card(model: str | os.PathLike[str], options: LoadOptions, chosen: bool) -> LoadedModel:
-    """`chosen` says that the caller asked for the native backend by name."""
-    if not chosen and not cuda.TRIED:
-        raise Unsupported(cuda.UNTRIED)
-    if not (find_spec("torch") and find_spec("triton")):
-        raise (InvalidRequest if chosen else Unsupported)(
-            f"The native backend needs torch and Triton on a card. {install_hint('cuda')}."
-        )
-    from kvgrove.backends.cuda.load import LoadedOnCard
-
-    return LoadedOnCard(model, options, chosen)
 
 
 def _open_transformers(model: Any, options: LoadOptions) -> LoadedModel:
@@ -303,6 +318,10 @@ def _only_native(model: Any, options: LoadOptions) -> str | None:
     if options.quantize is not None:
         return f"quantize={options.quantize!r}"
     return None
+
+
+def _device_kind(options: LoadOptions) -> str:
+    return "cpu" if options.device is None else str(options.device).partition(":")[0]
 
 
 def _has_transformers() -> bool:

@@ -6,9 +6,12 @@ Triton decides when it is imported whether it interprets, so that is chosen by T
 import contextlib
 import functools
 import os
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
+from kvgrove import loading
 from tests.support.backends import DEVICE
 
 ON_CARD = DEVICE.startswith("cuda")
@@ -34,12 +37,14 @@ def use_host(monkeypatch, architecture=90, shared_bytes=227 << 10, free_bytes=1 
 
     from kvgrove.backends.cuda import card, load, workspace
     from kvgrove.backends.cuda.kernels import attention, experts, linear, recurrent, rows
+    from kvgrove.selftest import child
 
     class HostCard(card.Card):
         replays = 0
 
         def __init__(self, device):
             self.device, self.architecture = torch.device("cpu"), architecture
+            self.name = "host"
             self.processors, self.shared_bytes, self.total_bytes = 4, shared_bytes, 80 << 30
 
         def free_bytes(self):
@@ -68,7 +73,8 @@ def use_host(monkeypatch, architecture=90, shared_bytes=227 << 10, free_bytes=1 
         def _staged(self, values):
             return values
 
-    monkeypatch.setattr(load, "Card", HostCard)
+    for module in (load, child):
+        monkeypatch.setattr(module, "Card", HostCard)
     monkeypatch.setattr(workspace, "_PART_BYTES", 1 << 20)
     return HostCard
 
@@ -78,15 +84,23 @@ def use_interpreter(monkeypatch, **card):
     os.environ["TRITON_INTERPRET"] = "1"
     _mend_interpreter()
     monkeypatch.setattr("kvgrove.backends.cuda.program.SEGMENT", 64)
+    monkeypatch.setattr("kvgrove.backends.cuda.kernels.recurrent._SCAN_COLUMNS", 16)
     return use_host(monkeypatch, **card)
 
 
-def skip_trial(monkeypatch):
-    """It takes far longer in the interpreter than most tests do."""
-    from kvgrove.backends.cuda import trial
+def skip_check(monkeypatch, tile=None):
+    """Let every load pass. The check takes far longer than most tests do."""
+    monkeypatch.setattr("kvgrove.selftest.verdict.approve", lambda *_: tile)
 
-    monkeypatch.setattr(trial, "unequal_way", lambda *_: None)
-    monkeypatch.setattr(trial, "wrong_part", lambda *_: None)
+
+def fall_back_on_cpu(monkeypatch):
+    """Let the transformers backend run on the CPU, whatever device is asked for."""
+    on_any = loading._open_transformers
+    monkeypatch.setattr(
+        loading,
+        "_open_transformers",
+        lambda model, given: on_any(model, replace(given, device=None)),
+    )
 
 
 @functools.cache
@@ -118,6 +132,15 @@ def _mend_interpreter():
             sums = (sums + a[:, k : k + 16] @ b[k : k + 16]).astype(np.float32)
         return handle(sums, tl.float32)
 
+    def pick_bytes(self, text, constraints, values, *_):
+        """The kernels' one line of PTX, as its manual defines it for digits below 8."""
+        assert text.startswith("prmt.b32")
+        low, high, selector = (each.data.astype(np.uint32).astype(np.uint64) for each in values)
+        assert not (selector & 0x8888).any()
+        both = high << 32 | low
+        word = sum((both >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i for i in range(4))
+        return SimpleNamespace(get_result=lambda _: handle(word.astype(np.int32), tl.int32))
+
     class Scope:
         def restore(self):
             """The language stays patched: patching it for each call takes most of the time."""
@@ -129,7 +152,7 @@ def _mend_interpreter():
         return Scope()
 
     builder.cast_impl, builder.create_dot = cast_to_nearest, ordered_dot
-    interpreter._patch_lang = patch_once
+    builder.create_inline_asm, interpreter._patch_lang = pick_bytes, patch_once
     handle.__post_init__ = lambda self: None
     with contextlib.suppress(AttributeError):
         object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)

@@ -1,7 +1,5 @@
 """The same tests run on a card, if KVGROVE_TEST_DEVICE names one, and else in the interpreter."""
 
-import warnings
-
 import pytest
 
 from tests.support import cards
@@ -26,15 +24,13 @@ def card_engine(new_engine, card_folder, monkeypatch):
     """Like `new_engine`, on the CUDA backend."""
     if not cards.ON_CARD:
         cards.use_interpreter(monkeypatch)
-        cards.skip_trial(monkeypatch)
+    cards.skip_check(monkeypatch)
 
     def load(folder=None, **keywords):
         device = DEVICE if cards.ON_CARD else "cuda"
         memory = "256MB" if cards.ON_CARD else "4MB"
         keywords = {"backend": "native", "device": device, "memory": memory, **keywords}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The native backend is untried")
-            engine = new_engine(folder or card_folder, **keywords)
+        engine = new_engine(folder or card_folder, **keywords)
         # A slot that nothing has written must never count.
         engine._instance.model._arena.bytes.fill_(255)
         return engine

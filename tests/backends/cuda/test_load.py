@@ -1,30 +1,18 @@
-"""Which backend a card gets, the check at load, and the errors."""
+"""Which backend a card gets, and the errors. The check at load has its tests in tests/selftest."""
+
+import contextlib
+import sys
 
 import pytest
 
 import kvgrove
-from kvgrove.backends import cuda
+from kvgrove.backends.cpu.load import LoadedOnCpu
 from tests.support import cards
-from tests.support.checks import assert_same_bits
+from tests.support.checks import assert_same_bits, assert_same_reply
 from tests.support.tiny import random_ids
 
 triton = pytest.mark.triton
 NATIVE = {"device": "cuda", "backend": "native", "memory": "1MB"}
-
-
-@pytest.fixture
-def fallback(monkeypatch):
-    """The transformers backend, on the CPU whatever is asked."""
-    from dataclasses import replace
-
-    from kvgrove import loading
-
-    on_any = loading._open_transformers
-    monkeypatch.setattr(
-        loading,
-        "_open_transformers",
-        lambda model, given: on_any(model, replace(given, device=None)),
-    )
 
 
 @pytest.fixture
@@ -33,22 +21,29 @@ def host(monkeypatch):
 
     def use(**card):
         cards.use_host(monkeypatch, **card)
-        cards.skip_trial(monkeypatch)
+        cards.skip_check(monkeypatch)
 
     return use
 
 
-def test_auto_takes_no_untried_kernel(new_engine, fallback, monkeypatch):
-    monkeypatch.setattr(cuda, "TRIED", frozenset())
-    with pytest.warns(RuntimeWarning, match="never run.*backend='native'.*transformers backend"):
-        assert not new_engine(device="cuda").exact
-    with pytest.raises(kvgrove.ModelError, match="backend='native'"):
-        new_engine(device="cuda", quantize="int8")
-
-
 def test_without_triton_it_says_what_to_install(new_engine, monkeypatch):
-    monkeypatch.setattr("kvgrove.loading.find_spec", lambda name: name != "triton")
-    with pytest.raises(kvgrove.InvalidRequest, match=r"pip install .*\[cuda\]"):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, "kvgrove.backends.cuda.load", raising=False)
+    hint = r"pip install .*\[cuda\]"
+
+    with pytest.raises(kvgrove.InvalidRequest, match=hint):
+        new_engine(**NATIVE)
+    with pytest.raises(kvgrove.ModelError, match=hint):
+        new_engine(device="cuda", quantize="int8")
+    monkeypatch.setattr("kvgrove.loading._open_transformers", LoadedOnCpu)
+    with pytest.warns(RuntimeWarning, match=f"{hint}.*transformers backend"):
+        new_engine(device="cuda")
+
+
+@triton
+def test_an_old_triton_is_named(new_engine, monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.5.1")
+    with pytest.raises(kvgrove.ModelError, match=r"Triton 3\.5\.1 is too old"):
         new_engine(**NATIVE)
 
 
@@ -73,21 +68,17 @@ def test_a_missing_driver_or_an_old_card_is_named(monkeypatch, build, cards_foun
 
 
 @triton
-@pytest.mark.filterwarnings("ignore:The native backend is untried")
-def test_native_warns_and_takes_what_the_card_has_free(new_engine, host, monkeypatch):
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_the_default_is_native_and_takes_what_the_card_has_free(new_engine, host):
     host(architecture=86, free_bytes=64 << 20)
-    monkeypatch.setattr(cuda, "TRIED", frozenset())
-    with pytest.warns(RuntimeWarning, match="untried on sm_86") as caught:
-        engine = new_engine(device="cuda", backend="native")
+    engine = new_engine(device="cuda")
 
-    assert caught[0].filename.endswith("conftest.py")
     assert (engine.kernels, engine.stats().memory_limit) == ("cuda sm_86", 32 << 20)
     with pytest.raises(kvgrove.Error, match="has room for 33,554,432"):
         new_engine(**{**NATIVE, "memory": "1GB"})
 
 
 @triton
-@pytest.mark.filterwarnings("ignore:The native backend is untried")
 def test_the_fingerprint_names_the_architecture(new_engine, host):
     found = set()
     for architecture in (80, 90, 90):
@@ -101,19 +92,6 @@ def test_the_fingerprint_names_the_architecture(new_engine, host):
 def test_a_model_too_large_for_the_card_says_so(new_engine, host):
     host(free_bytes=1000)
     with pytest.raises(kvgrove.ModelError, match=r"too large for the card.*quantize"):
-        new_engine(**NATIVE)
-
-
-@triton
-def test_auto_takes_a_tried_card_unless_the_trial_fails(new_engine, host, fallback, monkeypatch):
-    host()
-    monkeypatch.setattr(cuda, "TRIED", frozenset([90]))
-    assert new_engine(device="cuda", memory="1MB").kernels == "cuda sm_90"
-
-    monkeypatch.setattr("kvgrove.backends.cuda.trial.wrong_part", lambda _: "a sum")
-    with pytest.warns(RuntimeWarning, match="wrong numbers for a sum.*transformers backend"):
-        assert not new_engine(device="cuda").exact
-    with pytest.raises(kvgrove.ModelError, match="wrong numbers for a sum"):
         new_engine(**NATIVE)
 
 
@@ -134,29 +112,35 @@ def test_an_engine_outlives_a_full_card(card_engine, monkeypatch):
 
 
 @triton
-@pytest.mark.slow
-def test_the_trial_passes_and_catches_faults(new_engine, tiny_model, monkeypatch):
-    """On a card, this fails if tiles disagree, so that every engine there has only one."""
-    if not cards.ON_CARD:
-        cards.use_interpreter(monkeypatch)
-        monkeypatch.setattr("kvgrove.backends.cuda.trial._LENGTH", 20)
-    from kvgrove.backends.cuda import program, trial
+def test_a_lost_card_is_not_said_to_work(card_engine, monkeypatch):
+    def illegal(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nAdvice.")
 
-    folder, linear = tiny_model(layers=1, kv_heads=1), program.linear
-    with pytest.warns(RuntimeWarning) as caught:
-        models = [new_engine(folder, quantize=q, **NATIVE)._instance.model for q in (None, "int4")]
-    assert not [str(each.message) for each in caught if "other bits" in str(each.message)]
+    engine = card_engine()
+    monkeypatch.setattr("kvgrove.backends.cuda.kernels.attention.attend", illegal)
+    with pytest.raises(kvgrove.Error, match="still works"):
+        engine.logits([5, 6])
 
-    def by_tile(x, out, rows, gate, up, finish, tile, *rest):
-        linear(x, out, rows, gate, up, finish._replace(scale=1 + tile.rows / 9999), tile, *rest)
+    monkeypatch.setattr(engine._instance.model._card, "mark", illegal)  # As every later call does.
+    with pytest.raises(kvgrove.Error, match=r"illegal memory access.*Restart") as lost:
+        engine.logits([5, 6])
+    assert "still works" not in str(lost.value)
 
-    monkeypatch.setattr(program, "linear", by_tile)
-    with pytest.warns(RuntimeWarning) as caught:
-        uniform = new_engine(folder, **NATIVE)._instance.model
-    assert any("one tile for all steps" in str(each.message) for each in caught)
-    assert uniform.arithmetic != models[0].arithmetic
 
-    monkeypatch.setattr(trial, "dequantize", lambda *given, old=trial.dequantize: -old(*given))
-    assert "a product with Q" in trial.wrong_part(models[1]._shared)
-    monkeypatch.setattr(program.attention, "attend", lambda op, q, pool, out, *_: out.zero_())
-    assert trial.wrong_part(models[0]._shared) == "a small Llama"
+@triton
+def test_a_step_whose_capture_fails_runs_without_a_graph(card_engine, monkeypatch):
+    import torch
+
+    engine, options = card_engine(speculate=False), {"max_tokens": 4, "ignore_eos": True}
+    expected, card = card_engine().generate([5, 6], **options), engine._instance.model._card
+    capture = card.capture
+
+    def disturbed():
+        with contextlib.suppress(RuntimeError):
+            if cards.ON_CARD:
+                torch.cuda.synchronize()  # It ends the capture, as it would from another thread.
+        raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+    monkeypatch.setattr(card, "capture", lambda work: capture(disturbed))
+    with pytest.warns(RuntimeWarning, match="graph could not be captured"):
+        assert_same_reply(engine.generate([5, 6], **options), expected)

@@ -34,7 +34,9 @@ def random_tree(random):
     return spans
 
 
-@pytest.mark.parametrize("change", [{}, {"processors": 4}, {"most_parts": 9}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{}, {"processors": 4}, {"most_parts": 9}, {"most_parts": 60}], ids=str
+)
 def test_the_items_cover_every_line_of_a_random_tree(change):
     cut = CUT._replace(**change)
     for seed in range(40):
@@ -64,6 +66,38 @@ def test_forks_read_their_prefix_once():
         return sum(min(stop, 641) - start for *_, start, stop, _ in items)
 
     assert (keys_read(True), keys_read(False)) == (640 + 20, 641 * 20)
+
+
+# Llama-3-8B on an H100. A key and its value take 128 KB over all layers.
+LLAMA = Cut(4, 8, 16, 128, most_parts=5957, processors=132, segment=256)
+
+
+def questions(system, documents, length, each):
+    """One step of `each` branches on every document. The lengths are in pages."""
+    fresh, spans = itertools.count(system), []
+    for _ in range(documents):
+        shared = [*range(system), *itertools.islice(fresh, length)]
+        spans += [(32 * len(shared) + 20, 1, [*shared, next(fresh)]) for _ in range(each)]
+    return spans
+
+
+@pytest.mark.parametrize("each", [32, 44, 64, 256])
+def test_documents_behind_a_system_prompt_are_shared_when_parts_lack_room(each):
+    spans = questions(system=16, documents=4, length=256, each=each)
+    step, end = plan(spans, LLAMA), spans[0][0]
+
+    read = sum(min(stop, end) - start for *_, start, stop, _ in items_of(step, LLAMA))
+
+    assert step[LLAMA, "counts"].sum() <= LLAMA.most_parts
+    assert read <= end * len(spans) / 20
+
+
+def test_a_long_prefix_that_just_lacks_room_still_has_work_for_the_whole_card():
+    step = plan(questions(system=0, documents=1, length=752, each=64), LLAMA)
+    lengths = step[LLAMA, "wide"].reshape(-1, ITEM_SIZE) @ [0, 0, 0, -1, 1, 0]
+
+    assert step[LLAMA, "counts"].sum() <= LLAMA.most_parts
+    assert lengths[0] == lengths.max() <= 3 * 256
 
 
 def test_steps_of_about_one_size_are_packed_alike_with_rows_that_write_nothing():

@@ -58,7 +58,8 @@ class Answers:
         table, wait = self._card.download(work.results[:count]), self._card.mark()
 
         def results() -> Results:
-            wait()
+            with self._card.running("a step"):
+                wait()
             return self._collect(table)
 
         return results

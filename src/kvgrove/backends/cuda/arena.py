@@ -16,14 +16,15 @@ from kvgrove.errors import Error
 
 
 class Arena:
-    """Gives out runs of units of `PLACE_BYTES`."""
+    """Gives out runs of units of `PLACE_BYTES`. It leaves the first `skipped` bytes unused."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self._units = size // PLACE_BYTES
+    def __init__(self, size: int, device: torch.device, skipped: int = 0) -> None:
+        self._first = skipped // PLACE_BYTES
+        self._units = self._first + size // PLACE_BYTES
         self.bytes = torch.empty(self._units * PLACE_BYTES, dtype=torch.uint8, device=device)
         self.pools: list[Pool] = []
         # Holes that are known. What has been released since is found when these run out.
-        self._starts, self._ends = np.array([0]), np.array([self._units])
+        self._starts, self._ends = np.array([self._first]), np.array([self._units])
 
     def take(self, units: int) -> int:
         """The place of a free run. The caller must record it before it takes another."""
@@ -49,7 +50,7 @@ class Arena:
         entries, owners, places = np.concatenate(numbers)[order], owners[order], places[order]
         sizes = np.array([pool.units for pool in pools])[owners]
         # Hole i lies just before entry i.
-        starts, ends = np.append(0, places + sizes), np.append(places, self._units)
+        starts, ends = np.append(self._first, places + sizes), np.append(places, self._units)
         before = np.append(0, (ends - starts).cumsum())
         if before[-1] < units:
             raise Error("The card's arena is full, though `memory` has room. This is a bug.")

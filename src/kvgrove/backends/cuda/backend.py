@@ -1,5 +1,6 @@
 """Runs steps on a card: plans each on the host, and launches it without waiting."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from kvgrove.backends.cuda.arena import Arena, Pool, copy_entries
 from kvgrove.backends.cuda.card import Card
 from kvgrove.backends.cuda.pages import CudaPages
 from kvgrove.backends.cuda.plan import Ints, Step, pack, plan_step
-from kvgrove.backends.cuda.program import Program, upload_adapter
+from kvgrove.backends.cuda.program import Observer, Program, upload_adapter
 from kvgrove.backends.cuda.tiles import Tiling
 from kvgrove.backends.cuda.weights import Weights
 from kvgrove.backends.cuda.workspace import Workspace
@@ -38,6 +39,7 @@ class CudaModel:
     weights: Weights
     work: Workspace
     tiling: Tiling
+    observer: Observer | None = None  # Only for the check of the kernels.
 
 
 class CudaBackend(CudaPages):
@@ -62,7 +64,11 @@ class CudaBackend(CudaPages):
         with self._card.running("a variant"):
             device = self._card.device
             loras = {} if adapter is None else upload_adapter(adapter, model, weights, device)
-            self._program = Program(lowered, weights, loras, shared.work, arena, shared.tiling)
+            self._program = Program(
+                lowered, weights, loras, shared.work, arena, shared.tiling, shared.observer
+            )
+        if shared.observer is not None:
+            self.uses_graphs = False
         full, windowed = (self.layout.part(windowed=each) for each in (False, True))
         super().__init__(shared.card, arena, full)
         self.windows = CudaPages(shared.card, arena, windowed) if windowed.window else None
@@ -160,6 +166,19 @@ class CudaBackend(CudaPages):
                     if len(graphs) > _MOST_GRAPHS:
                         graphs.popitem(last=False)
                 return
-            replay = graphs[key] = self._card.capture(run)
+            replay = graphs[key] = self._capture(run)
         graphs.move_to_end(key)
         replay()
+
+    def _capture(self, run: Callable[[], object]) -> Callable[[], object]:
+        """`run` as a graph, or `run` itself if the capture fails.
+
+        Another thread that waits for the whole card breaks any capture that is under way.
+        """
+        try:
+            return self._card.capture(run)
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            message = f"A CUDA graph could not be captured ({reason}), so some steps are slower."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            return run

@@ -1,6 +1,7 @@
 """The card, and all that is asked of CUDA through torch: memory, copies, events and graphs."""
 
 import contextlib
+import ctypes
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvgrove.backends.base import DeviceLost
 from kvgrove.checks import refuse
 from kvgrove.errors import Error, InvalidRequest
 from kvgrove.models.settings import Unsupported
@@ -29,25 +31,35 @@ class Card:
                 f"The {facts.name} is of generation sm_{self.architecture}, and the native backend "
                 f"needs sm_{_OLDEST} (A100, RTX 30) or newer."
             )
+        self.name: str = facts.name
         self.processors: int = facts.multi_processor_count
         self.shared_bytes: int = facts.shared_memory_per_block_optin
         self.total_bytes: int = facts.total_memory
 
     @contextlib.contextmanager
     def running(self, doing: str) -> Iterator[None]:
-        """A block that works on this card, and in which a full card raises an error of ours."""
+        """A block that works on this card. A full or a lost card raises an error of ours."""
         try:
             # A tensor from a caller's inference mode could not be written on the loop's thread.
             with self._selected(), torch.inference_mode(False):
                 yield
         except RuntimeError as error:
             if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+                self._check_alive(error)
                 raise
             traceback.clear_frames(error.__traceback__)  # Or the error would keep the tensors.
             raise Error(
                 f"The card {self.device} has no memory left for {doing}. Free what else is on it, "
                 "or load with a smaller memory or chunk_size."
             ) from None
+
+    def describe(self) -> dict[str, str]:
+        """The card and the software that drives it."""
+        return {
+            "card": f"{self.name} (sm_{self.architecture}, {self.processors} SMs)",
+            "driver": _driver_version(),
+            "torch": f"{torch.__version__} for CUDA {torch.version.cuda}",
+        }
 
     def free_bytes(self) -> int:
         self.return_memory()
@@ -82,13 +94,26 @@ class Card:
         """
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(torch.cuda.Stream(self.device)):
-            graph.capture_begin(capture_error_mode="thread_local")  # Other threads may use torch.
+            graph.capture_begin(capture_error_mode="thread_local")
             try:
                 work()
             finally:
                 graph.capture_end()
         replay: Callable[[], object] = graph.replay
         return replay
+
+    def _check_alive(self, cause: RuntimeError) -> None:
+        """After a fault such as an illegal access, CUDA fails every later call of the process."""
+        try:
+            with self._selected():
+                self.mark()()
+        except RuntimeError:
+            reason = str(cause).partition("\n")[0]
+            raise DeviceLost(
+                f"The card {self.device} failed ({reason}), and this process cannot use it again. "
+                "Restart the process. If the fault returns, load with backend='transformers', and "
+                "report it with the output of `kvgrove doctor`."
+            ) from cause
 
     @contextlib.contextmanager
     def _selected(self) -> Iterator[None]:
@@ -101,11 +126,24 @@ class Card:
         return values.pin_memory()
 
 
+def _driver_version() -> str:
+    """As `nvidia-smi` gives it, or "unknown"."""
+    version = ctypes.create_string_buffer(80)
+    with contextlib.suppress(OSError):
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        if nvml.nvmlInit_v2() == 0:
+            nvml.nvmlSystemGetDriverVersion(version, len(version))
+            nvml.nvmlShutdown()
+    return version.value.decode() or "unknown"
+
+
 def _find(device: object) -> torch.device:
     try:
         parsed = torch.device(device)
     except (TypeError, RuntimeError):
         raise refuse("device", device, "a torch device, such as 'cpu' or 'cuda:0'") from None
+    if torch.version.hip is not None:
+        raise Unsupported("The native backend has no kernels for AMD's cards.")
     if torch.version.cuda is None:
         raise InvalidRequest(
             f"The native backend cannot use device={str(device)!r}: torch {torch.__version__} was "

@@ -2,14 +2,12 @@
 
 import math
 import os
-import subprocess
-import warnings
+from collections.abc import Callable
+from pathlib import Path
 
 import triton
 
-from kvgrove.backends import cuda
 from kvgrove.backends.base import Backend, LoadOptions, Variant
-from kvgrove.backends.cuda import trial
 from kvgrove.backends.cuda.arena import Arena
 from kvgrove.backends.cuda.backend import CudaBackend, CudaModel
 from kvgrove.backends.cuda.card import Card
@@ -21,39 +19,43 @@ from kvgrove.backends.native import LoadedNatively
 from kvgrove.batch import Recurrent
 from kvgrove.checkpoint import Checkpoint, GgufCheckpoint
 from kvgrove.errors import Error, ModelError
+from kvgrove.extras import install_hint
 from kvgrove.models.lowering import lower
 from kvgrove.models.ops import Model
 from kvgrove.models.settings import Unsupported
 
 # Raise this when any bit of any result changes. Saved state is then recomputed, never misread.
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 _MARGIN = 512 << 20  # Beside the arena, for graphs, adapters and what a step fetches.
 _LARGEST_ARENA = PLACE_BYTES << 31  # Places are int32.
+_OLDEST_TRITON = (3, 6)
+
+# Raises Unsupported unless the kernels are right on this card for the model at this path. It
+# returns the one size of tile that all steps must use, or None.
+Check = Callable[[Card, Path, Model, Weights], int | None]
 
 
 class LoadedOnCard(LoadedNatively):
     """A checkpoint's weights on a card. See `LoadedModel`.
 
     Raises Unsupported where the transformers backend may still do. Unless the caller has `chosen`
-    this backend, that includes a kind of card that has not been tried, and float32 weights.
+    this backend, that includes float32 weights.
     """
 
     chunk_size = CHUNK_SIZE
 
-    def __init__(self, model: str | os.PathLike[str], options: LoadOptions, chosen: bool) -> None:
-        self._card, self._chosen = Card(options.device), chosen
+    def __init__(
+        self, model: str | os.PathLike[str], options: LoadOptions, chosen: bool, check: Check
+    ) -> None:
+        if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+            raise Unsupported(
+                f"Triton {triton.__version__} is too old for the native backend on a card. "
+                f"{install_hint('cuda')}."
+            )
+        self._card, self._chosen, self._check = Card(options.device), chosen, check
         self._arena: Arena | None = None
         self.kernels = f"cuda sm_{self._card.architecture}"
-        is_tried = self._card.architecture in cuda.TRIED
-        if not (is_tried or chosen):
-            raise Unsupported(cuda.UNTRIED)
         super().__init__(model, options)
-        if not is_tried:
-            _warn(
-                f"The native backend is untried on sm_{self._card.architecture}: its test suite "
-                "has never run on such a card. It has passed only its short check at this load. "
-                "backend='transformers' is tested there, but not exact."
-            )
 
     def free_and_total_memory(self) -> tuple[int, int]:
         return self._card.free_bytes(), self._card.total_bytes
@@ -74,6 +76,9 @@ class LoadedOnCard(LoadedNatively):
         is_quantized = bool(options.quantize) or isinstance(checkpoint, GgufCheckpoint)
         if weights.has_float32 and not (self._chosen or is_quantized):
             raise Unsupported("On a card, the native backend would round float32 weights to bf16.")
+        # Before this process takes any of the card, which may allow only one process at a time.
+        may_fit = weights.size <= card.total_bytes
+        tile = self._check(card, self._path, plan, weights) if may_fit else None
         with card.running("the model"):
             if weights.size > (free := card.free_bytes()):
                 remedy = 'quantize="int8" or "int4", a GGUF file'
@@ -83,37 +88,13 @@ class LoadedOnCard(LoadedNatively):
                     f"{'fewer bits' if is_quantized else remedy}, or a smaller model."
                 )
             weights.read(checkpoint, card, options.threads)
-            tiling = Tiling(card.shared_bytes, card.processors)
+            tiling = Tiling(card.architecture, card.shared_bytes, card.processors, tile)
             self._shared = CudaModel(card, weights, Workspace(card, plan.vocab_size), tiling)
-            try:
-                self._try_kernels(plan)
-            except (triton.TritonError, subprocess.CalledProcessError, RuntimeError) as error:
-                if isinstance(error, RuntimeError) and "compiler" not in str(error):
-                    raise
-                reason = str(error).strip().rpartition("\n")[2][:300]
-                raise Unsupported(
-                    f"Triton {triton.__version__} cannot build the kernels for {self.kernels} "
-                    f"({reason}). It needs a C compiler and Python's headers."
-                ) from error
-        tiles = "" if self._shared.tiling.size is None else f", tile {self._shared.tiling.size}"
+        tiles = "" if tile is None else f", tile {tile}"
         self.arithmetic = (
             f"cuda-{ARITHMETIC_VERSION}, sm_{card.architecture}, Triton {triton.__version__}, "
             f"segments of {SEGMENT}{tiles}, bf16 KV"
         )
-
-    def _try_kernels(self, plan: Model) -> None:
-        """If tiles disagree on this card, use one for every step, so that nothing can differ."""
-        shared = self._shared
-        if way := trial.unequal_way(shared, plan):
-            shared.tiling = shared.tiling._replace(size=1)
-            if still := trial.unequal_way(shared, plan):
-                raise Unsupported(f"The {self.kernels} kernels give other bits {still}.")
-            _warn(
-                f"The {self.kernels} kernels give other bits {way}, so kvgrove uses one tile for "
-                "all steps. That is exact, and slower."
-            )
-        if what := trial.wrong_part(shared):
-            raise Unsupported(f"The {self.kernels} kernels give wrong numbers for {what}.")
 
     def _open_backend(self, plan: Model, variant: Variant, memory: int) -> Backend:
         if self._arena is None:
@@ -129,7 +110,3 @@ def _rounding(plan: Model, memory: int) -> int:
     recurrent = (layer for layer in lower(plan).state if isinstance(layer, Recurrent))
     sizes = [4 * sum(math.prod(shape) for _, shape in layer.shapes) for layer in recurrent]
     return memory // min(sizes) * PLACE_BYTES if any(size % PLACE_BYTES for size in sizes) else 0
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=6)

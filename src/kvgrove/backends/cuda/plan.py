@@ -105,6 +105,8 @@ def plan_attention(
     joins = np.zeros_like(used)  # Whether a span reads a segment together with the one before it.
     joins[:, 1:] = (last[:, 1:] == last[:, :-1]) & used[:, 1:] & used[:, :-1]
     joins[:, 1:] &= small[1:] & small[:-1]
+    if must_fold:  # Spans that share little, like a system prompt, then fold their own documents.
+        joins &= 2 * joins.sum(0) >= segments
 
     # Spans that begin together fold what all of them share into one run, if that leaves the card
     # enough to do.
@@ -113,10 +115,16 @@ def plan_attention(
     programs = -(-np.add.reduceat(sizes, roots) * cut.group // cut.wide) * cut.kv_heads
     fold = programs >= 0.75 * cut.processors
     fold |= depth * cut.processors <= 0.5 * (programs * depth).sum()
-    folded = np.where(fold | must_fold, depth, 1)[root]
-    whole = np.maximum.reduceat(segments, roots)[root] == folded
-    counts = np.where(whole, 0, segments - folded + 1)[spans.owners]
-    if counts.sum() > cut.most_parts:  # Fold, and then stop sharing too, which needs no parts.
+    longest = np.maximum.reduceat(segments, roots)
+    # Where parts lack room, fold the least that makes them fit, since a run has few programs.
+    enough = (longest + 1 - cut.most_parts // len(spans.owners)).clip(1, depth)
+    for least in (enough, depth) if must_fold else (1,):
+        folded = np.where(fold, depth, least)[root]
+        whole = longest[root] == folded
+        counts = np.where(whole, 0, segments - folded + 1)[spans.owners]
+        if counts.sum() <= cut.most_parts:
+            break
+    else:  # Fold, and then stop sharing too, which needs no parts.
         return plan_attention(spans, pages, cut, share and not must_fold, must_fold=True)
 
     segment, first = np.nonzero(used & ~joins & ((index == 0) | (index >= folded)))
@@ -132,7 +140,8 @@ def plan_attention(
     items = np.stack([first_line, end_line, spans.tables[first], *keys, part], 1)[run]
     items[:, 0] += rank * height[run]
     items[:, 1] = np.minimum(items[:, 1], items[:, 0] + height[run])
-    items, narrow = items[::-1], height[run][::-1] == cut.narrow  # A prompt's longest go first.
+    order = (items[:, 4] - items[:, 3]).argsort(kind="stable")[::-1]  # The longest go first.
+    items, narrow = items[order], height[run][order] == cut.narrow
     return {
         "bases": counts.cumsum() - counts,
         "counts": counts if counts.any() else counts[:0],

@@ -23,6 +23,11 @@ from kvgrove.models import ops
 from kvgrove.models.adapter import Adapter
 from kvgrove.models.lowering import Instruction, Lowered
 
+# Gets an op and a buffer with one row for each token: the result of an op with state before it is
+# rounded, or the logits of the experts' router.
+Observer = Callable[[ops.Op, Tensor], object]
+_STATEFUL = ops.Attend | ops.Conv | ops.DeltaNet
+
 
 class LoraBranch(NamedTuple):
     """Down to the ranks of all of an op's parts, and up to the outputs of each piece."""
@@ -62,11 +67,14 @@ class Program:
         work: Workspace,
         arena: Arena,
         tiling: Tiling,
+        observer: Observer | None,
     ) -> None:
         self._lowered, self._weights, self._loras = lowered, weights, loras
-        self._work, self._tiling = work, tiling
+        self._work, self._tiling, self._observer = work, tiling, observer
         *self._body, self._head = lowered.instructions
         wide = {each.buffers[name] for each in self._body for name in _float32_buffers(each)}
+        if observer is not None:
+            wide |= {n.buffers[n.op.output] for n in self._body if isinstance(n.op, _STATEFUL)}
         self._types = [
             torch.float32 if number in wide else torch.bfloat16
             for number in range(len(lowered.widths))
@@ -169,10 +177,13 @@ class Program:
                     (vectors[op.rate], vectors[op.step_bias]),
                     self._snapshots[now.slot, "delta"],
                 )
-                recurrent.delta_net(op, inputs, out, decay, snapshots, step["scans"])
+                prepared = self._work.buffer("scan", recurrent.prepared_size(op), torch.float32)
+                recurrent.delta_net(op, inputs, out, decay, snapshots, prepared, step)
             case ops.Experts():
                 x = self._rounded(read(op.input), count)
                 self._experts(op, x, read(op.router), out, count, now.adds)
+        if self._observer is not None and isinstance(op, _STATEFUL | ops.Experts):
+            self._observer(op, (read(op.router) if isinstance(op, ops.Experts) else out)[:count])
 
     def _linear(self, op: ops.Linear, x: Tensor, out: Tensor, count: int, adds: bool) -> None:
         operands, low = self._operands(op.matrix, op.biases), None
@@ -231,9 +242,8 @@ class Program:
             height, width = count * routes.top_k // routes.experts, width * routes.experts
         quantized = any(operand.kind != "bf16" for operand in operands)
         tile = self._tiling.linear(height, width, quantized, gated)
-        linear(
-            x, out, count, operands[0], operands[1] if gated else None, finish, tile, low, routes
-        )
+        up = operands[1] if gated else None
+        linear(x, out, count, operands[0], up, finish, tile, self._work.parts, low, routes)
 
     def _attend(self, op: ops.Attend, now: Instruction, step: Step[Tensor]) -> None:
         assert now.slot is not None
@@ -291,7 +301,7 @@ def _float32_buffers(now: Instruction) -> Iterator[str]:
         is_operand = name == "input" and isinstance(op, ops.Linear | ops.Experts)
         if isinstance(field, ops.Slice):
             yield field.buffer
-        elif (field and name in ("input", "buffer", "rotary", "router") and not is_operand) or (
+        elif (name in ("input", "buffer", "rotary", "router") and field and not is_operand) or (
             name == "output" and now.adds
         ):
             yield field

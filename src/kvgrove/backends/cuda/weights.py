@@ -1,6 +1,6 @@
 """Reads a model's weights from its files to the card, a block of rows at a time.
 
-Floats become bf16. Quantised blocks keep their bytes, with each field in an array of its own.
+Floats become bf16. Quantised blocks keep their size, with each field in an array of its own.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,11 +29,15 @@ Array = NDArray[Any]
 
 _BLOCK_VALUES = 1 << 22
 _MOST_READERS = 8
-_SAMPLE_ROWS = 32
 # What `kernels.weights` calls the fields of GGUF's blocks: codes, high, factors and scales.
 _FIELDS = (("low", "entries"), ("high", "signs"), ("factors", "exponent"), ("scales",))
-_HIGH_TYPES = {"q5_0": torch.int16, "q5_1": torch.int16, "iq3_s": torch.int16}
-_HIGH_TYPES |= {"iq3_xxs": torch.int32}
+# The fields that mix the codes of several blocks of 32 weights: the bits of a code, and how many
+# words in a row hold neighbouring codes.
+_MIXED = {
+    **{("q2_k", "low"): (2, 8), ("q3_k", "low"): (2, 8), ("q3_k", "high"): (1, 8)},
+    **{("q4_k", "low"): (4, 8), ("q5_k", "low"): (4, 8), ("q5_k", "high"): (1, 8)},
+    **{("q6_k", "low"): (4, 16), ("q6_k", "high"): (2, 8)},
+}
 
 
 class Piece:
@@ -50,23 +54,28 @@ class Piece:
         return self.rows * sum(self._row_bytes().values())
 
     def allocate(self, device: torch.device) -> None:
-        self._stored = stored = {
-            name: torch.empty((self.rows, size), dtype=torch.uint8, device=device)
+        words = {  # Kernels read whole words, so the last may reach past the rows.
+            name: torch.empty(-(-self.rows * size // 4), dtype=torch.int32, device=device)
+            for name, size in self._row_bytes().items()
+        }
+        self._stored = {
+            name: words[name].view(torch.uint8)[: self.rows * size].view(self.rows, size)
             for name, size in self._row_bytes().items()
         }
         if self.kind == "bf16":
-            self.fields = (stored["values"].view(torch.bfloat16),)
+            self.fields = (self._stored["values"].view(torch.bfloat16),)
             return
-        types = torch.uint8, _HIGH_TYPES.get(self.kind, torch.uint8), torch.uint8, torch.float16
-        table = torch.tensor(_table(self.kind), device=device)
-        found = [next((stored[n] for n in names if n in stored), table) for names in _FIELDS]
-        self.fields = (*(field.view(t) for field, t in zip(found, types, strict=True)), table)
+        table = torch.tensor(_table(self.kind).view(np.int32), device=device)
+        found = [next((words[n] for n in names if n in words), table) for names in _FIELDS]
+        self.fields = (*found, table)
 
     def write(self, rows: NDArray[np.intp], block: Array) -> None:
         """`block` is bf16 as uint16, or else rows of this type's blocks."""
         for name, target in self._stored.items():
             field = np.ascontiguousarray(block if self.kind == "bf16" else block[name])
             source = torch.from_numpy(field.reshape(len(rows), -1).view(np.uint8))
+            if mixed := _MIXED.get((self.kind, name)):
+                source = _by_block(source.to(target.device), *mixed)
             if (np.diff(rows) == 1).all():
                 target[rows[0] : rows[-1] + 1].copy_(source)
             else:
@@ -90,8 +99,6 @@ class Weights:
         self.vectors: dict[ops.Vector, Tensor] = {}
         self.biases: dict[tuple[ops.Matrix, tuple[ops.Vector, ...]], list[Tensor]] = {}
         self.input_orders: dict[ops.Matrix, Tensor] = {}  # Of the matrices in act-order.
-        # For the trial: a few rows of each quantised type, as GGUF's blocks.
-        self.samples: dict[str, Array] = {}
         self._model, self._parts = model, {}
         for op in model.ops:
             for matrix in ops.matrices_of(op):
@@ -131,6 +138,10 @@ class Weights:
                 values_of = read_vector(checkpoint, vector)
                 self.vectors[vector] = torch.tensor(values_of, device=card.device)
 
+    def storage(self, matrix: ops.Matrix) -> tuple[list[str], bool]:
+        """The type of each piece of a matrix, and whether its inputs are permuted."""
+        return [piece.kind for piece in self.pieces[matrix]], matrix in self.input_orders
+
     def by_piece(self, matrix: ops.Matrix, values: Sequence[Array]) -> list[Array]:
         """From [..., stored row] for each part to [..., output] for each piece."""
         parts = zip(matrix.parts, values, strict=True)
@@ -146,8 +157,14 @@ class Weights:
                     if (own := (rows >= 0) & (rows < len(piece.outputs))).any():
                         stored = _converted(block if own.all() else block[own], part.dtype, piece)
                         piece.write(rows[own] + expert * len(piece.outputs), stored)
-                        if piece.kind in BLOCKS and piece.kind not in self.samples:
-                            self.samples[piece.kind] = stored[:_SAMPLE_ROWS].copy()
+
+
+def _by_block(field: Tensor, bits: int, run: int) -> Tensor:
+    """Reorder a field's codes, so that each block of 32 weights has `bits` words to itself."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=field.device)[:, None]
+    codes = field.view(torch.int32).view(-1, 1, run) >> shifts & (2**bits - 1) * 0x01010101
+    words = (codes.view(-1, len(shifts), bits) << shifts).sum(1, dtype=torch.int32)
+    return words.view(torch.uint8).view(field.shape)
 
 
 def _biased_matrices(op: ops.Op) -> list[tuple[ops.Matrix, tuple[ops.Vector, ...]]]:
@@ -201,10 +218,13 @@ def _converted(block: Array, stored: str, piece: Piece) -> Array:
 
 
 @cache
-def _table(kind: str) -> NDArray[np.float32]:
-    """What each code of `kind` stands for at a scale of 1, as the CPU's kernels decode it."""
+def _table(kind: str) -> NDArray[np.uint8]:
+    """What each code of `kind` stands for at a scale of 1, as the CPU's kernels decode it.
+
+    A table of 16 signed values has 128 added to each.
+    """
     if kind not in ("iq4_nl", "iq4_xs", "mxfp4", "iq3_xxs", "iq3_s"):
-        return np.zeros(4, np.float32)
+        return np.zeros(16, np.uint8)
     kind = "iq4_nl" if kind == "iq4_xs" else kind
     count = {"iq3_xxs": 4, "iq3_s": 8}.get(kind, 1)
     blocks = np.zeros((count, 1), BLOCKS[kind].layout)
@@ -214,7 +234,7 @@ def _table(kind: str) -> NDArray[np.float32]:
         blocks["scales"] = np.float16(4 if kind == "iq3_xxs" else 1).view(np.uint16)
     if count == 1:
         blocks["low"] = np.arange(16, dtype=np.uint8).view("<u4")
-        return dequantize(kind, blocks)[0, :16]
+        return (dequantize(kind, blocks)[0, :16] + 128).astype(np.uint8)
     blocks["entries"][:, 0, :64] = np.arange(64 * count).reshape(count, 64) % 256
     blocks["entries"][4:, 0, 64:] = 255  # The ninth bits.
-    return dequantize(kind, blocks).ravel()
+    return dequantize(kind, blocks).ravel().astype(np.uint8)

@@ -25,6 +25,7 @@ class Workspace:
         self.version, self._rows = 0, CHUNK_SIZE
         self._buffers: dict[Hashable, Tensor] = {}
         self.inputs = torch.zeros(_INPUT_SIZE, dtype=torch.int32, device=device)
+        # For results that a second kernel merges: of attention, or of a product's parts.
         self.parts = torch.empty(_PART_BYTES // 4, dtype=torch.float32, device=device)
         size = self.max_rows, len(RESULT_COLUMNS)
         self.results = torch.zeros(size, dtype=torch.int32, device=device)

@@ -133,7 +133,7 @@ def _blocks(
     KV: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, SEGMENT: tl.constexpr,
     MASK: tl.constexpr,
 ):  # fmt: skip
-    """Go on with the open segment's `state`. Each segment that ends is merged into `done`."""
+    """Go on with the open segment's `state`. It is merged into `done` when the next begins."""
     top, total, acc = state
     done_top, done_total, done_acc = done
     j, d = tl.arange(0, BLOCK), tl.arange(0, q.shape[1])[None, :]
@@ -146,6 +146,11 @@ def _blocks(
         written = (d < D) & (start + j[:, None] < end) if MASK else d < D
         k, v = tl.load(at, written, 0.0), tl.load(at + KV * PAGE * D, written, 0.0)
         s = tl.dot(q, tl.trans(k))
+        # Here, since only now has the last block's product been waited for. Right after that
+        # product, Triton would read `acc` while a wgmma still writes it.
+        if start % SEGMENT == 0:
+            done_top, done_total, done_acc = _merge(done_top, done_total, done_acc, top, total, acc)
+            top, total, acc = _empty(q.shape[0], q.shape[1])
         if MASK:
             age = position[:, None] - (start + j[None, :])
             seen = age >= 0
@@ -159,9 +164,6 @@ def _blocks(
         top, total = new, tl.fma(total, shrink, _tree_sum(p))
         ahead = table + (start + BLOCK) // PAGE
         page0, page1 = tl.load(ahead), tl.load(ahead + 1)
-        if (start + BLOCK) % SEGMENT == 0:
-            done_top, done_total, done_acc = _merge(done_top, done_total, done_acc, top, total, acc)
-            top, total, acc = _empty(q.shape[0], q.shape[1])
     return (done_top, done_total, done_acc), (top, total, acc)
 
 

@@ -1,8 +1,9 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 """The product of rows with a matrix, or of each row with its own experts' matrices.
 
-Invariant: an output has one accumulator, fed 16 values of k at a time in rising k. So no tile
-changes a bit, and k is never split.
+Invariant: an output has one accumulator, fed 16 values of k at a time in rising k. Where the
+matrix's shape cuts k into parts, each part has one, and they are added in rising order. So no tile
+changes a bit.
 """
 
 from typing import Any, NamedTuple
@@ -12,8 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kvgrove.backends.cuda.kernels.common import activate, launch, parts_of, power_of_two, sigmoid
+from kvgrove.backends.cuda.kernels.rows import ROW_TILE, grid_of, tile_of, write
 from kvgrove.backends.cuda.kernels.weights import read_tile
-from kvgrove.backends.cuda.tiles import Tile
+from kvgrove.backends.cuda.tiles import Tile, part_depth
 
 
 class Operand(NamedTuple):
@@ -47,27 +49,32 @@ class Routes(NamedTuple):
 
 
 @triton.jit
-def _dot(x, weights, total, SWAP: tl.constexpr):
+def _dot(x, weights, total, SWAP: tl.constexpr, WAITS: tl.constexpr):
     if SWAP:
         total = tl.dot(weights.to(tl.bfloat16), tl.trans(x), total)
     else:
         total = tl.dot(x, tl.trans(weights.to(tl.bfloat16)), total)
+    if WAITS:
+        total = tl.fma(-1.0, 0.0, total)  # It changes no bit, but Triton waits for what is used.
     return total
 
 
 @triton.jit
 def _accumulate(
-    total, up_total, x, rows, real, gate, up, outputs, K,
+    total, up_total, x, rows, real, gate, up, outputs, start, stop, K,
     KIND: tl.constexpr, UP: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr,
+    WAITS: tl.constexpr,
 ):  # fmt: skip
+    """Add the products from `start` to `stop`, which are multiples of DEPTH or past K."""
     k = tl.arange(0, DEPTH)[None, :]
     starts = x + rows[:, None] * K + k
-    for step in range(tl.cdiv(K, DEPTH)):
+    for step in range(start // DEPTH, tl.cdiv(tl.minimum(stop, K), DEPTH)):
         first = step * DEPTH
         values = tl.load(starts + first, real[:, None] & (first + k < K), 0.0)
-        total = _dot(values, read_tile(gate, outputs, first, K, KIND, DEPTH), total, SWAP)
+        total = _dot(values, read_tile(gate, outputs, first, K, KIND, DEPTH), total, SWAP, WAITS)
         if UP != "":
-            up_total = _dot(values, read_tile(up, outputs, first, K, UP, DEPTH), up_total, SWAP)
+            tile = read_tile(up, outputs, first, K, UP, DEPTH)
+            up_total = _dot(values, tile, up_total, SWAP, WAITS)
     return total, up_total
 
 
@@ -83,10 +90,10 @@ def _biased(total, bias, outputs, SWAP: tl.constexpr):
 @triton.jit(do_not_specialize=["M", "fan"])
 def _linear(
     x, out, gate, up, bias, up_bias, low, lora, up_lora, counts, lists,
-    M, N, K, stride, rank, fan, scale, softcap, alpha, limit,
+    M, N, K, part, stride, rank, fan, scale, softcap, alpha, limit,
     KIND: tl.constexpr, UP: tl.constexpr, ACTIVATION: tl.constexpr, ADDS: tl.constexpr,
     EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    SWAP: tl.constexpr,
+    SWAP: tl.constexpr, WAITS: tl.constexpr, IN_TURN: tl.constexpr,
 ):  # fmt: skip
     program, across = tl.program_id(0), tl.cdiv(N, COLUMNS)
     if EXPERTS:
@@ -110,17 +117,25 @@ def _linear(
         outputs = tl.minimum(columns, N - 1).to(tl.int64)
 
     y = tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), tl.float32)
-    y, u = _accumulate(y, y, x, sources, real, gate, up, outputs, K, KIND, UP, DEPTH, SWAP)
+    if IN_TURN:  # One program takes all parts of k.
+        zero = y
+        for start in range(0, K, part):
+            y += _accumulate(
+                zero, zero, x, sources, real, gate, up, outputs, start, start + part, K,
+                KIND, UP, DEPTH, SWAP, WAITS,
+            )[0]  # fmt: skip
+    else:
+        start = tl.program_id(1) * part
+        out += tl.program_id(1).to(tl.int64) * M * stride
+        y, u = _accumulate(
+            y, y, x, sources, real, gate, up, outputs, start, start + part, K,
+            KIND, UP, DEPTH, SWAP, WAITS,
+        )  # fmt: skip
     if low is not None:  # An adapter's branch is more values of k.
-        if UP != "":
-            y, u = _accumulate(
-                y, u, low, sources, real, (lora,), (up_lora,), outputs, rank,
-                "bf16", "bf16", 16, SWAP,
-            )  # fmt: skip
-        else:
-            y, u = _accumulate(
-                y, u, low, sources, real, (lora,), (lora,), outputs, rank, "bf16", "", 16, SWAP
-            )
+        y, u = _accumulate(
+            y, u, low, sources, real, (lora,), (up_lora,), outputs, 0, rank, rank,
+            "bf16", "bf16" if UP != "" else "", 16, SWAP, WAITS,
+        )  # fmt: skip
     y = _biased(y, bias, outputs, SWAP)
     if ACTIVATION == "clamp":
         y, u = tl.minimum(y, limit), _biased(u, up_bias, outputs, SWAP)
@@ -139,6 +154,21 @@ def _linear(
     tl.store(to, y, written)
 
 
+@triton.jit(do_not_specialize=["M"])
+def _add_parts(
+    parts, out, bias, M, N, count, stride, scale,
+    ADDS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """It must round as the end of `_linear` does."""
+    rows, columns, inside = tile_of(M, N, ROWS, COLUMNS)
+    y = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for part in range(count):
+        y += tl.load(parts + (part * M + rows) * N + columns, inside, 0.0)
+    if bias is not None:
+        y += tl.load(bias + columns, columns < N, 0.0)
+    write(out + rows * stride + columns, y * scale, inside, ADDS)
+
+
 def linear(
     x: Tensor,
     out: Tensor,
@@ -147,24 +177,57 @@ def linear(
     up: Operand | None,
     finish: Finish,
     tile: Tile,
+    scratch: Tensor,
     low: Tensor | None = None,
     routes: Routes | None = None,
 ) -> None:
     """Fill `out` from the first `rows` of `x`. `low` is `x` times an adapter's first matrix."""
+    outputs, inputs = out.shape[1], x.shape[1]
+    is_plain = finish.activation == "none" and not (finish.softcap or up or routes) and low is None
+    part = part_depth(outputs, inputs) if is_plain and gate.kind != "bf16" else inputs
+    if part == inputs or not tile.apart:
+        _launch(x, out, rows, gate, up, finish, tile, part, low, routes)
+        return
+    count = parts_of(inputs, part)
+    slab = len(scratch) // (count * outputs) // 16 * 16
+    parts = scratch[: count * slab * outputs].view(-1, outputs)
+    for first in range(0, rows, slab):
+        height = min(slab, rows - first)
+        _launch(x[first:], parts, height, gate._replace(bias=None), None, Finish(), tile, part)
+        launch(
+            _add_parts, grid_of(height, outputs), parts, out[first:], gate.bias, height, outputs,
+            count, out.stride(0), float(finish.scale), finish.adds, *ROW_TILE,
+        )  # fmt: skip
+
+
+def _launch(
+    x: Tensor,
+    out: Tensor,
+    rows: int,
+    gate: Operand,
+    up: Operand | None,
+    finish: Finish,
+    tile: Tile,
+    part: int,
+    low: Tensor | None = None,
+    routes: Routes | None = None,
+) -> None:
+    """With a tile that takes the parts of k `apart`, each part fills the next `rows` of `out`."""
     outputs, down, fan, experts = out.shape[1], parts_of(rows, tile.rows), 1, 0
     listed: tuple[Any, Any] = None, None
     if routes is not None:
         pairs, listed = rows * routes.top_k, (routes.counts, routes.lists)
         down, experts = min(pairs, pairs // tile.rows + routes.experts), routes.experts
         fan = 1 if routes.by_pair else routes.top_k
-    other = up or gate
+    other, count = up or gate, parts_of(x.shape[1], part)
     launch(
-        _linear, (down * parts_of(outputs, tile.columns),),
+        _linear, (down * parts_of(outputs, tile.columns), count if tile.apart else 1),
         x, out, gate.fields, other.fields, gate.bias, other.bias, low, gate.lora, other.lora,
-        *listed, rows, outputs, x.shape[1], out.stride(0), 0 if low is None else low.shape[1], fan,
+        *listed, rows, outputs, x.shape[1], part, out.stride(0),
+        0 if low is None else low.shape[1], fan,
         float(finish.scale), float(finish.softcap) if finish.softcap else None,
         float(finish.alpha), float(finish.limit),
         gate.kind, up.kind if up else "", finish.activation, finish.adds,
         experts and power_of_two(max(experts, 2)), tile.rows, tile.columns, tile.depth, tile.swap,
-        num_warps=tile.warps, num_stages=tile.stages,
+        tile.waits, count > 1 and not tile.apart, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

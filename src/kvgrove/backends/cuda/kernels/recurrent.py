@@ -21,6 +21,7 @@ from kvgrove.backends.cuda.kernels.rows import tile_of
 from kvgrove.models import ops
 
 _SCAN = tl.constexpr(plan.SCAN_SIZE)
+_SCAN_COLUMNS = 8  # Of a head's state, for each program of one warp.
 
 
 @triton.jit
@@ -95,47 +96,101 @@ def convolve(
     )  # fmt: skip
 
 
-@triton.jit
-def _unit(x):
-    return x * tl.rsqrt(tl.sum(x * x, 0) + 1e-6)
+@triton.jit(do_not_specialize=["M"])
+def _prepare(
+    x, betas, steps, rates, step_bias, prepared, M, gate_stride, step_stride, stride, query_scale,
+    KEY_HEADS: tl.constexpr, KEY: tl.constexpr, HEADS: tl.constexpr, VALUE: tl.constexpr,
+    ROWS: tl.constexpr, SPAN: tl.constexpr, HEAD_SPAN: tl.constexpr,
+):  # fmt: skip
+    """What the scan needs of each token: unit queries and keys, then decays, then betas."""
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    which, to = tl.program_id(1), prepared + rows * stride
+    if which < 2 * KEY_HEADS:
+        i = tl.arange(0, SPAN)[None, :]
+        inside, at = (rows < M) & (i < KEY), which * KEY + i
+        own = tl.load(x + rows * (2 * KEY_HEADS * KEY + HEADS * VALUE) + at, inside, 0.0)
+        unit = own * tl.rsqrt(tl.sum(own * own, 1) + 1e-6)[:, None]
+        tl.store(to + at, unit * tl.where(which < KEY_HEADS, query_scale, 1.0), inside)
+    else:
+        head = tl.arange(0, HEAD_SPAN)[None, :]
+        real, gates = (rows < M) & (head < HEADS), to + 2 * KEY_HEADS * KEY + head
+        step = tl.load(steps + rows * step_stride + head, real, 0.0)
+        step += tl.load(step_bias + head, head < HEADS, 0.0)
+        step = tl.where(step > 20, step, tl.log(1 + tl.exp(step)))
+        tl.store(gates, tl.exp(tl.load(rates + head, head < HEADS, 0.0) * step), real)
+        beta = sigmoid(tl.load(betas + rows * gate_stride + head, real, 0.0))
+        tl.store(gates + HEADS, beta, real)
 
 
 @triton.jit
-def _keep_state(state, cells, inside, scan, done):
-    for slot in tl.static_range(3, 7, 2):
-        place = tl.load(scan + slot)
-        if (place >= 0) & (tl.load(scan + slot + 1) == done):
-            tl.store(cells + _floats_at(place), state, inside)
+def _token(sources, row, stride, x_stride, has_key, has_value, HEADS):
+    queries, keys, values, gates = sources
+    q, k = tl.load(queries + row * stride, has_key, 0.0), tl.load(keys + row * stride, has_key, 0.0)
+    v = tl.load(values + row * x_stride, has_value, 0.0)
+    return q, k, v, tl.load(gates + row * stride), tl.load(gates + row * stride + HEADS)
+
+
+@triton.jit
+def _column_sums(products, COLUMNS: tl.constexpr):
+    """The sum of each column, for every row of the state that is part of it."""
+    own = tl.reshape(tl.sum(products, 1), (products.shape[0] // (4 * COLUMNS), COLUMNS, 4))
+    sums = tl.sum(tl.sum(own, 0, keep_dims=True), 2, keep_dims=True)
+    return tl.reshape(tl.broadcast_to(sums, own.shape), (products.shape[0],))[:, None]
 
 
 @triton.jit
 def _scan(
-    x, betas, steps, out, rates, step_bias, snapshots, scans, gate_stride, step_stride, query_scale,
+    x, prepared, out, snapshots, scans, stride,
     KEY_HEADS: tl.constexpr, KEY: tl.constexpr, HEADS: tl.constexpr, VALUE: tl.constexpr,
     TILED: tl.constexpr, SPAN: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    """A row of `state` is four keys of one column. Triton deals the rows out to the threads in
+    turn, so four threads share a column, and most of each sum stays inside one of them.
+    """
     scan, head = scans + tl.program_id(0) * _SCAN, tl.program_id(1)
+    first, count, source = tl.load(scan).to(tl.int64), tl.load(scan + 1), tl.load(scan + 2)
+    if count < 0:
+        return
     key_head = head % KEY_HEADS if TILED else head // (HEADS // KEY_HEADS)
-    i, j = tl.arange(0, SPAN), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    cells = snapshots + (head * KEY + i[:, None]) * VALUE + j[None, :]
-    inside = (i[:, None] < KEY) & (j[None, :] < VALUE)
-    first, source = tl.load(scan).to(tl.int64), tl.load(scan + 2)
+    part = tl.arange(0, SPAN // 4 * COLUMNS)[:, None]
+    i = (part // (4 * COLUMNS) * 4 + part % 4) * 4 + tl.arange(0, 4)[None, :]
+    j = tl.program_id(2) * COLUMNS + part // 4 % COLUMNS
+    cells, inside = snapshots + (head * KEY + i) * VALUE + j, (i < KEY) & (j < VALUE)
     state = tl.load(cells + _floats_at(source), inside & (source >= 0), 0.0)
-    rate, bias = tl.load(rates + head), tl.load(step_bias + head)
     tl.debug_barrier()  # The snapshot that was just read may be replaced.
-    _keep_state(state, cells, inside, scan, 0)
-    for index in range(tl.load(scan + 1)):
-        row = first + index
-        own = x + row * (2 * KEY_HEADS * KEY + HEADS * VALUE)
-        q = _unit(tl.load(own + key_head * KEY + i, i < KEY, 0.0)) * query_scale
-        k = _unit(tl.load(own + (KEY_HEADS + key_head) * KEY + i, i < KEY, 0.0))
-        v = tl.load(own + 2 * KEY_HEADS * KEY + head * VALUE + j, j < VALUE, 0.0)
-        step = tl.load(steps + row * step_stride + head) + bias
-        state = state * tl.exp(rate * tl.where(step > 20, step, tl.log(1 + tl.exp(step))))
-        beta = sigmoid(tl.load(betas + row * gate_stride + head))
-        state = state + k[:, None] * (beta * (v - tl.sum(k[:, None] * state, 0)))[None, :]
-        tl.store(out + (row * HEADS + head) * VALUE + j, tl.sum(q[:, None] * state, 0), j < VALUE)
-        _keep_state(state, cells, inside, scan, index + 1)
+    one, other = tl.load(scan + 3), tl.load(scan + 5)
+    one_at = tl.where(one >= 0, tl.load(scan + 4), -1)
+    other_at = tl.where(other >= 0, tl.load(scan + 6), -1)
+    queries, gates = prepared + key_head * KEY + i, prepared + 2 * KEY_HEADS * KEY + head
+    sources = queries, queries + KEY_HEADS * KEY, x + 2 * KEY_HEADS * KEY + head * VALUE + j, gates
+    WIDTH: tl.constexpr = 2 * KEY_HEADS * KEY + HEADS * VALUE
+    token = _token(sources, first, stride, WIDTH, i < KEY, j < VALUE, HEADS)
+    done = count * 0
+    while done <= count:  # From one snapshot to the next.
+        if done == one_at:
+            tl.store(cells + _floats_at(one), state, inside)
+        if done == other_at:
+            tl.store(cells + _floats_at(other), state, inside)
+        stop = tl.where(one_at > done, one_at, count + 1)
+        stop = tl.where(other_at > done, tl.minimum(other_at, stop), stop)
+        for index in range(done, tl.minimum(stop, count)):
+            q, k, v, decay, beta = token
+            row = first + tl.minimum(index + 1, count - 1)  # Loaded while this one is computed.
+            token = _token(sources, row, stride, WIDTH, i < KEY, j < VALUE, HEADS)
+            state = state * decay
+            state = tl.fma(k, beta * (v - _column_sums(k * state, COLUMNS)), state)
+            to = out + ((first + index) * HEADS + head) * VALUE + j
+            tl.store(
+                to,
+                _column_sums(q * state, COLUMNS),
+                (j < VALUE) & (part < 4 * COLUMNS) & (part % 4 == 0),
+            )
+        done = stop
+
+
+def prepared_size(op: ops.DeltaNet) -> int:
+    """The floats that `delta_net` needs for each row, aligned."""
+    return parts_of(2 * op.key_heads * op.key_dim + 2 * op.value_heads, 16) * 16
 
 
 def delta_net(
@@ -144,12 +199,19 @@ def delta_net(
     out: Tensor,
     vectors: tuple[Tensor, Tensor],
     snapshots: Tensor,
-    scans: Tensor,
+    prepared: Tensor,
+    step: plan.Step[Tensor],
 ) -> None:
     """`inputs` are the op's input, beta and step, and `vectors` its rate and step_bias."""
-    grid = len(scans) // plan.SCAN_SIZE, op.value_heads, parts_of(op.value_dim, 32)
+    rows, scans, span = len(step["ranks"]), step["scans"], max(16, power_of_two(op.key_dim))
+    sizes = op.key_heads, op.key_dim, op.value_heads, op.value_dim
     launch(
-        _scan, grid, *inputs, out, *vectors, snapshots, scans, inputs[1].stride(0),
-        inputs[2].stride(0), op.key_dim**-0.5, op.key_heads, op.key_dim, op.value_heads,
-        op.value_dim, op.tiled, power_of_two(op.key_dim), 32, num_stages=1,
+        _prepare, (parts_of(rows, 16), 2 * op.key_heads + 1), *inputs, *vectors, prepared, rows,
+        inputs[1].stride(0), inputs[2].stride(0), prepared.stride(0), op.key_dim**-0.5, *sizes,
+        16, span, power_of_two(op.value_heads),
+    )  # fmt: skip
+    grid = len(scans) // plan.SCAN_SIZE, op.value_heads, parts_of(op.value_dim, _SCAN_COLUMNS)
+    launch(
+        _scan, grid, inputs[0], prepared, out, snapshots, scans, prepared.stride(0), *sizes,
+        op.tiled, span, _SCAN_COLUMNS, num_warps=1, num_stages=1,
     )  # fmt: skip

@@ -12,7 +12,7 @@ from kvgrove.backends.cuda.kernels.common import activate, launch, parts_of, pow
 from kvgrove.backends.cuda.kernels.weights import read_tile
 from kvgrove.models import ops
 
-_ROWS, _COLUMNS = 16, 128
+ROW_TILE = _ROWS, _COLUMNS = 16, 128
 
 
 @triton.jit
