@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import kvgrove
-from kvgrove.cli import cache, chat, generate, score, serve
+from kvgrove.cli import cache, chat, doctor, generate, score, serve
 from kvgrove.cli.label import commands as label
 from kvgrove.cli.status import report
 from kvgrove.errors import Error
@@ -81,6 +81,7 @@ def build_app() -> typer.Typer:
     labelling = label.ask, label.fit, label.fill
     for command in (generate.generate, chat.chat, score.score, *labelling, serve.serve):
         app.command()(command)
+    app.command()(doctor.doctor)
     app.add_typer(cache.app, name="cache")
     return app
 
