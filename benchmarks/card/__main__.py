@@ -1,7 +1,8 @@
 """Run the CUDA backend's tests and its benchmark on a card, with random weights and no network.
 
 Every test and every part of the benchmark has its own process, so no fault stops the others. The
-run ends within its time limit, and its last lines say what failed, and where the log is.
+run ends within its time limit, with one verdict on correctness and one on speed. Only the first
+decides the exit status.
 """
 
 import argparse
@@ -21,8 +22,14 @@ from benchmarks.card.targets import table, targets
 from kvgrove import system
 
 _ROOT = Path(__file__).parents[2]
-_PYTEST = ("-m", "pytest", "-q", "-m", "triton", "-p", "no:cacheprovider", "--tb=short")
-_TESTS = [f"tests/backends/cuda/test_{name}.py" for name in ("exact", "answers", "load", "models")]
+_PYTEST = ("-m", "pytest", "-q", "-n0", "-m", "triton", "-p", "no:cacheprovider", "--tb=short")
+_FILES = ("exact", "answers", "load", "models", "products", "packed", "steering")
+# The benchmark's loads run the check on a Llama. These run it on the other ops.
+_CHECK = "tests/selftest/test_card.py::test_the_true_kernels_pass_and_become_the_default"
+_TESTS = [f"{_CHECK}[{model}]" for model in ("experts", "hybrid", "windows")]
+_TESTS += [f"tests/backends/cuda/test_{name}.py" for name in _FILES]
+# What goes wrong in these is no fault of the kernels. It only leaves a time unmeasured.
+_OTHERS = re.compile(r"(error in )?(peers|baseline|plain|fallback)")
 _CARD = """
 import torch, triton
 free, total = torch.cuda.mem_get_info()
@@ -101,8 +108,8 @@ def _run_tests(runner: Runner, until: float, pool: ThreadPoolExecutor, chosen: s
     print(f"{passed} of {len(tests)} tests passed, at {runner.elapsed:.0f} s", flush=True)
 
 
-def _summarize(runner: Runner, figures: dict[str, Any], measured: bool) -> bool:
-    """Print the results, and last what failed. Returns whether nothing did."""
+def summarize(runner: Runner, figures: dict[str, Any], measured: bool) -> bool:
+    """Print the results, what failed, and the two verdicts. Returns that on correctness."""
     problems: dict[str, list[str]] = {}
     for outcome in runner.outcomes:
         if outcome.problem:
@@ -115,15 +122,17 @@ def _summarize(runner: Runner, figures: dict[str, Any], measured: bool) -> bool:
     for problem, names in problems.items():
         more = f" and {len(names) - 6} more" if len(names) > 6 else ""
         lines += ["", f"FAILED {', '.join(names[:6])}{more}", f"  {problem}"]
-    missed = sum(not aim.is_met for aim in aims)
+    wrong = [name for names in problems.values() for name in names if not _OTHERS.match(name)]
+    speed = f"{sum(aim.is_met for aim in aims)} of {len(aims)} targets met" if aims else "not run"
     lines += [
-        f"\n{sum(map(len, problems.values()))} failures and {missed} missed targets, "
-        f"in {runner.elapsed:.0f} s. All output is in {runner.log}."
+        f"\nCorrectness: {f'FAILED in {len(wrong)} places' if wrong else 'passed'}",
+        f"Speed: {speed}",
+        f"That took {runner.elapsed:.0f} s. All output is in {runner.log}.",
     ]
     print(summary := "\n".join(lines))
     with runner.log.open("a", encoding="utf-8") as file:
         file.write(summary)
-    return not problems and not missed
+    return not wrong
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -158,8 +167,8 @@ def main(arguments: list[str] | None = None) -> int:
         def prepare(until: float) -> None:
             """Beside the tests. Compiling does not disturb them, nor they it."""
             write_model(Path(folder), "toy" if options.dry_run else options.shape)
-            for part in ("compile", "compile-int4"):
-                measure(part, until)
+            with ThreadPoolExecutor() as both:
+                list(both.map(measure, ("check", "check-int4"), (until, until)))
 
         tests_end = limit * _TEST_SHARE if measures else limit
         prepared = pool.submit(prepare, tests_end) if measures else None
@@ -169,9 +178,9 @@ def main(arguments: list[str] | None = None) -> int:
             if error := prepared.exception():
                 figures["error in writing the model"] = repr(error)
             # Each may take its share of what is left, so one that hangs leaves time for the others.
-            for part, share in (("ours", 0.45), ("peers", 0.75), ("int4", 1)):
+            for part, share in (("ours", 0.45), ("int4", 0.4), ("peers", 0.8), ("fallback", 1)):
                 measure(part, runner.elapsed + share * (limit - runner.elapsed))
-    return 0 if _summarize(runner, figures, measures) else 1
+    return 0 if summarize(runner, figures, measures) else 1
 
 
 if __name__ == "__main__":

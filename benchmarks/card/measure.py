@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ import torch
 from benchmarks.common.workloads import FULL, NAMES, Job, Sizes, distinct_tokens, make_jobs
 from benchmarks.peers.engines import kvgrove_driver
 from benchmarks.peers.engines.base import Driver, Setup
+from kvgrove.selftest import checking_again, ways
 
 ON_CARD = os.environ.get("TRITON_INTERPRET") != "1"
 DEVICE = "cuda" if ON_CARD else "cpu"
@@ -79,9 +81,11 @@ def load(folder: Path, memory: int, **keywords: Any) -> kvgrove_driver.EngineDri
     return kvgrove_driver.EngineDriver(Setup(str(folder), 8, 0, 0, keywords))
 
 
-def compile_only(folder: Path, **keywords: Any) -> None:
-    """Fill Triton's cache, so that the timed load finds its kernels there."""
-    load(folder, 256 << 20, **keywords).generate([], [[5, 6, 7]], 2)
+def check(folder: Path, **keywords: Any) -> None:
+    """Run the check at load, so that the timed load finds its verdict and its kernels stored."""
+    with checking_again(), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*one tile")
+        load(folder, 256 << 20, **keywords).generate([], [[5, 6, 7]], 2)
 
 
 def ours(folder: Path) -> None:
@@ -112,6 +116,8 @@ def ours(folder: Path) -> None:
         time_driver(f"ours {name}", driver, jobs[name], _WARM_UPS, _ROUNDS)
     held = total - torch.cuda.mem_get_info()[0] if ON_CARD else stored + memory
     report("card overhead", (held - stored - memory) / 1e9)
+    with attempt("exact bits"):  # Of the whole model, in an arena that has been filled.
+        ways.check_exact(driver.engine, *((4000, 64) if ON_CARD else (6, 2)))
     driver.engine._instance.backend.shares_reads = False  # type: ignore[attr-defined]
     time_driver("unshared wide", driver, jobs["wide"], 0, 1)
 
@@ -126,7 +132,6 @@ def peers(folder: Path) -> None:
     from transformers import AutoModelForCausalLM
 
     from benchmarks.card import baseline
-    from benchmarks.gpu import plain_runs
     from benchmarks.peers.engines import transformers_driver
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(DEVICE).eval()
@@ -146,8 +151,28 @@ def peers(folder: Path) -> None:
     for name in NAMES:
         with attempt(f"plain {name}"):
             again = ON_CARD and name in ("cold", "long", "rate")  # Short, so the first is too slow.
-            runs = [run for _ in range(1 + again) for run in plain_runs(plain, jobs[name])]
-            report(f"plain {name}", 1000 * min(seconds for _, seconds, _ in runs))
+            runs = [run for _ in range(1 + again) for run in _plain_times(plain, jobs[name])]
+            report(f"plain {name}", min(runs))
+
+
+def _plain_times(driver: Any, job: Job) -> Iterator[float]:
+    """With each setting that can be the fastest, as far as the card has room for it."""
+    for cudnn in (False, True):
+        torch.backends.cuda.enable_cudnn_sdp(cudnn)
+        for driver.copies in (64, 32, 16, 4, 1):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                driver.prepare(job.prefix)
+                yield timed(partial(driver.run, job))[0]
+                break
+
+
+def fallback(folder: Path) -> None:
+    """kvgrove on its transformers backend."""
+    keywords = {"device": DEVICE, "backend": "transformers"}
+    driver = kvgrove_driver.EngineDriver(Setup(str(folder), 8, 0, 0, keywords))
+    jobs = jobs_of(folder)
+    for name in NAMES:
+        time_driver(f"fallback {name}", driver, jobs[name], min(_WARM_UPS, 1), 1)
 
 
 def _time_graph(work: Callable[[], Any], name: str) -> float:
@@ -162,11 +187,12 @@ def _time_graph(work: Callable[[], Any], name: str) -> float:
 
 
 PARTS = {
-    "compile": compile_only,
-    "compile-int4": partial(compile_only, quantize="int4"),
+    "check": check,
+    "check-int4": partial(check, quantize="int4"),
     "ours": ours,
     "peers": peers,
     "int4": four_bits,
+    "fallback": fallback,
 }
 
 if __name__ == "__main__":
@@ -176,5 +202,5 @@ if __name__ == "__main__":
         from tests.support import cards
 
         cards.use_interpreter(patch := pytest.MonkeyPatch())
-        cards.skip_trial(patch)
+        cards.skip_check(patch)
     PARTS[sys.argv[1]](Path(sys.argv[2]))

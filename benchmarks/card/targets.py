@@ -48,7 +48,7 @@ def table(figures: Mapping[str, Any]) -> Iterator[str]:
     names = (*NAMES, "wide")
     yield f"| ms | {' | '.join(names)} |"
     yield "| --- " * (1 + len(names)) + "|"
-    for who in ("ours", "baseline", "plain", "int4", "unshared"):
+    for who in ("ours", "baseline", "plain", "fallback", "int4", "unshared"):
         times = (figures.get(f"{who} {name}") for name in names)
         yield f"| {who} | {' | '.join('' if t is None else f'{t:.0f}' for t in times)} |"
     shares = []

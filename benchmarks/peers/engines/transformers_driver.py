@@ -15,7 +15,7 @@ from benchmarks.peers.engines.base import Driver, Setup, shared_length
 class EngineDriver(Driver):
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(setup.threads)
-        self.model = setup.model  # benchmarks.gpu gives a loaded one, and sets no cap.
+        self.model = setup.model  # benchmarks.card gives a loaded one, and sets no cap.
         if isinstance(setup.model, str):
             dtype = getattr(torch, setup.settings["dtype"])
             self.model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=dtype).eval()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.card.__main__ import Runner, main
+from benchmarks.card.__main__ import Runner, main, summarize
 
 
 def test_a_failure_is_named_and_a_hang_is_stopped(tmp_path):
@@ -18,6 +18,16 @@ def test_a_failure_is_named_and_a_hang_is_stopped(tmp_path):
     assert "Traceback" in (tmp_path / "log").read_text()
 
 
+def test_correctness_and_speed_have_separate_verdicts(tmp_path, capsys):
+    runner = Runner(tmp_path / "log", dry_run=True)
+    slow = {"ours cold": 9.0, "baseline cold": 1.0, "error in plain fan": "No memory"}
+
+    assert summarize(runner, slow, measured=True)
+    assert "Correctness: passed\nSpeed: 0 of" in capsys.readouterr().out
+    assert not summarize(runner, {**slow, "error in exact bits": "Other bits"}, measured=True)
+    assert "Correctness: FAILED" in capsys.readouterr().out
+
+
 @pytest.mark.triton
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
@@ -27,4 +37,4 @@ def test_a_dry_run_measures_every_target(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "1 of 1 tests passed" in printed
     assert "not measured" not in printed
-    assert "\n0 failures" in printed, printed
+    assert "FAILED" not in printed, printed
