@@ -23,7 +23,7 @@ from kvgrove import system
 
 _ROOT = Path(__file__).parents[2]
 _PYTEST = ("-m", "pytest", "-q", "-n0", "-m", "triton", "-p", "no:cacheprovider", "--tb=short")
-_FILES = ("exact", "answers", "load", "models", "products", "packed", "steering")
+_FILES = ("exact", "answers", "load", "models", "products", "packed", "steering", "draft")
 # The benchmark's loads run the check on a Llama. These run it on the other ops.
 _CHECK = "tests/selftest/test_card.py::test_the_true_kernels_pass_and_become_the_default"
 _TESTS = [f"{_CHECK}[{model}]" for model in ("experts", "hybrid", "windows")]

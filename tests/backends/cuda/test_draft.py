@@ -1,8 +1,12 @@
 """A draft model on a card."""
 
+import pytest
+
 from tests.support.checks import assert_same_reply
 from tests.support.drafts import Clock
 from tests.support.tiny import random_ids
+
+pytestmark = pytest.mark.triton
 
 
 def test_a_drafter_shares_the_arena_and_changes_no_bit(card_engine, card_folder, monkeypatch):
