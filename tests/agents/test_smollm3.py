@@ -11,7 +11,6 @@ pytestmark = pytest.mark.slow
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOL = {"name": "get_weather", "description": "Get the weather in a city.", "input_schema": CITY}
-WEATHER = '{"city": "Oslo", "sky": "snow", "celsius": -7}'
 REQUEST = {
     "tools": [TOOL],
     "thinking": {"type": "enabled", "budget_tokens": 48},
@@ -30,7 +29,7 @@ def test_it_thinks_calls_a_tool_and_uses_the_result():
         thought, *_, call = first["content"]
         assert (thought["type"], first["stop_reason"]) == ("thinking", "tool_use")
         assert (call["name"], call["input"]) == ("get_weather", {"city": "Oslo"})
-        result = {"type": "tool_result", "tool_use_id": call["id"], "content": WEATHER}
+        result = {"type": "tool_result", "tool_use_id": call["id"], "content": "Snow, -7 degrees."}
         history = [*question, {"role": "assistant", "content": first["content"]}, *user([result])]
         second = server.post("/v1/messages", messages=history, **REQUEST)
         print(second)

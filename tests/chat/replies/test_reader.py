@@ -253,3 +253,21 @@ def test_content_and_thinking_are_handed_on_as_they_come():
             *([], ["a b"], ["c"], [], [" <d"]),
             ["tool_call"],
         ]
+
+
+@pytest.mark.parametrize(
+    ("text", "ending", "content"),
+    [
+        ("<think>\nIt snows.", "<|im_end|>", "It snows."),
+        ("<think>\nIt snows.", "", None),  # A limit or a stop string ended it.
+        ("<think>\nIt snows.</think>", "<|im_end|>", None),
+        (f"<think>\nIt snows.{CALL}", "<|im_end|>", None),
+    ],
+)
+def test_a_turn_that_ends_in_open_thinking_has_answered_there(text, ending, content):
+    reader = new_reader(TAGGED)
+
+    parts = [part for letter in text for part in reader.push(letter)]
+    message = as_message(parts + reader.finish(cut=False, ending=ending))
+
+    assert (message["reasoning_content"], message.get("content")) == ("It snows.", content)

@@ -44,7 +44,7 @@ class _FormatReader:
     def __init__(self, turn: Turn) -> None:
         self._turn, self._cursor, self._parts = turn, Cursor(), PartCollector(turn)
         self._forms = turn.forms if turn.tools else ()
-        self._cut = False
+        self._cut = self._ends_turn = False
         self._is_first = not self._parts.has_content  # No content since the start or the thinking.
         # Where the last broken call ends. What looks like a call before that is a part of it.
         self._broken_until = 0
@@ -56,7 +56,7 @@ class _FormatReader:
         return self._parts.take()
 
     def finish(self, *, cut: bool, ending: str = "") -> list[Part]:
-        self._cursor.ended, self._cut = True, cut
+        self._cursor.ended, self._cut, self._ends_turn = True, cut, bool(ending)
         return self.push("")
 
     def _read(self) -> Reading[None]:
@@ -117,10 +117,14 @@ class _FormatReader:
     def _thinking(self) -> Reading[None]:
         cursor, closing = self._cursor, self._turn.thinking.closing.strip()
         prose = _run_without(closing[0] + "".join(form.tag[:1] for form in self._forms))
+        start, parts = cursor.position, self._parts
         while (letter := (yield from cursor.peek())) and not (yield from cursor.take(closing)):
             if not (yield from self._final_calls(closing)):
                 cursor.position += 1
-                self._parts.add_thinking(letter + cursor.take_ready(prose))
+                parts.add_thinking(letter + cursor.take_ready(prose))
+        if not letter and self._ends_turn and not parts.calls and not parts.has_content:
+            # SmolLM3 answers a tool's result inside thinking that it never closes.
+            parts.add_content(cursor.text[start:].strip())
         self._is_first, self._broken_until = True, 0
 
     def _final_calls(self, closing: str) -> Reading[bool]:
