@@ -83,8 +83,11 @@ def speed(
                 # The prompt's own pass gives one token, which llama-bench does not count.
                 keywords = {"max_tokens": new_tokens + 1, "ignore_eos": True}
                 ours.append(timed(engine.generate, take(text, prompt), **keywords)[0])
-                for peer, times in theirs.items():
-                    times.append(peer.seconds(path, prompt, new_tokens))
+                for peer, own in theirs.items():
+                    own.append(peer.seconds(path, prompt, new_tokens))
+            kind, task = path.stem.rpartition("-")[2], f"{prompt:,} tokens in, {new_tokens} out"
+            times = dict(zip(peers, theirs.values(), strict=True))
+            options.panels[f"{kind}: {task}"] = {"kvgrove": ours, **times}
             rows.append([name, spread(ours), *(spread(ratios(t, ours)) for t in theirs.values())])
     return rows
 
@@ -133,6 +136,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--items", type=positive, default=512, help="in label's first call (default: 512)")
     add("--rounds", type=positive, default=1, help="of speed")
     add("--work-dir", type=Path, default=ROOT / "build" / "benchmarks", help="for models")
+    add("--chart", type=Path, metavar="PNG", help="also draw the times of speed")
+    parser.set_defaults(panels={})
     return parser.parse_args(arguments)
 
 
@@ -152,6 +157,11 @@ def main(arguments: list[str] | None = None) -> int:
                 print(markdown(task(path, text, options, llama)), end="\n\n", flush=True)
         if "memory" in options.tasks:
             fits &= check_memory(path, [take(text, 512)], options.threads)
+    if options.chart and options.panels:
+        from benchmarks.peers.chart import draw_times
+
+        caption = f"{Path(options.model).name} on {cpu_name()}, threads={options.threads}"
+        draw_times(options.panels, caption, options.chart)
     return 0 if fits else 1
 
 

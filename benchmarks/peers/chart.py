@@ -1,13 +1,14 @@
 """The results as a chart: a panel of bars for each workload."""
 
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.common.workloads import Sizes
-from benchmarks.peers.engines import ENGINES, PEERS
+from benchmarks.peers.engines import ENGINES, OURS
 from benchmarks.peers.table import caption
 
 OUR_COLOR, PEER_COLOR = "#1b7f5c", "#a9b1ba"
@@ -34,20 +35,35 @@ def draw(results: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=110, facecolor="white")
 
 
+def draw_times(panels: dict[str, dict[str, list[float]]], caption: str, path: Path) -> None:
+    """Draw a panel for each title, with the seconds of each engine's rounds."""
+    rows = -(-len(panels) // 2)
+    figure = Figure(figsize=(9.2, 0.7 + 1.5 * rows), layout="constrained")
+    figure.suptitle(f"Seconds, lower is better\n{caption}", fontsize=11)
+    for index, (title, engines) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, 2, index)
+        axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
+        spreads = {
+            n: {"median": median(t), "min": min(t), "max": max(t)} for n, t in engines.items()
+        }
+        _bars(axes, {n: {"seconds": each, "estimated": False} for n, each in spreads.items()})
+    figure.savefig(path, dpi=110, facecolor="white")
+
+
 def _bars(axes: Axes, engines: dict[str, Any]) -> None:
     medians = [entry["seconds"]["median"] for entry in engines.values()]
     edge = min(max(medians), LONGEST_BAR * min(medians))
     for place, (name, entry) in enumerate(engines.items()):
         seconds = entry["seconds"]
         middle, low, high = (min(seconds[key], edge) for key in ("median", "min", "max"))
-        color = PEER_COLOR if name in PEERS else OUR_COLOR
+        color = OUR_COLOR if name.startswith(OURS) else PEER_COLOR
         hatch = "///" if entry["estimated"] else None
         axes.barh(place, middle, color=color, hatch=hatch, edgecolor="white")
         axes.hlines(place, low, high, color="black", linewidth=1)
         label = f"{seconds['median']:{',.0f' if seconds['median'] >= 100 else '.3g'}}"
         cut = "▸ " if seconds["median"] > edge else ""
         axes.text(high, place, f" {cut}{'~' if hatch else ''}{label}", va="center", fontsize=9)
-    axes.set_yticks(range(len(engines)), [ENGINES[name].label for name in engines])
+    axes.set_yticks(range(len(engines)), [ENGINES[n].label if n in ENGINES else n for n in engines])
     axes.set(xlim=(0, edge * 1.25), xticks=[])
     axes.invert_yaxis()
     axes.tick_params(length=0)
