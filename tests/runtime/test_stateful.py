@@ -399,8 +399,7 @@ def test_any_interleaving_keeps_answers_right_and_pages_accounted_for(
 ):
     tokenizer, seen = read_tokenizer_folder(tiny_folder), Counter()
 
-    # Hypothesis also draws constants from the modules that are loaded, so its examples depend on
-    # the tests that ran before. If they missed a rare event, more are run.
+    # If the examples missed a rare event, more are run.
     for number in range(5):
         run_state_machine_as_test(
             seed(number)(lambda: Machine(tokenizer, seen, **options)),

@@ -246,3 +246,8 @@ def test_a_table_gives_exactly_its_rows_or_is_refused_with_a_line(read, table, n
         assert re.search("--header-line|--no-quotes", refusal), content
     else:
         assert found == rows
+
+
+def test_titles_above_a_short_table_with_tabs_are_not_read_as_one_column(read):
+    with pytest.raises(InvalidRequest, match="--header-line"):
+        read('Shop\nMay 3, 2024\n\nid\ttext\n1\tGood\n"open\t5"\n')

@@ -51,7 +51,7 @@ def _find_dialect(sample: list[str], reading: TableReading) -> _Dialect:
     table = sample[number - 1 :]
     splitting = [each for each in _SEPARATORS if len(_first_cells(table, each)) > 1]
     separator = _best_separator(table, splitting or [_NO_SEPARATOR])
-    if not splitting and reading.header_line is None and _all_have_cells(table[1:]):
+    if not splitting and reading.header_line is None and _have_cells(table[1:]):
         raise InvalidRequest(
             f"{reading.place(number)}: the header has one cell, but the rows seem to have more. "
             f"Give every column a name. For a table of one column, give --header-line {number}."
@@ -80,8 +80,13 @@ def _best_separator(sample: Sequence[str], separators: Sequence[str]) -> str:
     return max(separators, key=rank)
 
 
-def _all_have_cells(lines: Sequence[str]) -> bool:
-    """Whether a separator splits each of several lines, and not as a comma in a sentence does."""
+def _have_cells(lines: Sequence[str]) -> bool:
+    """Whether a separator splits each of several lines, and not as a comma in a sentence does.
+
+    Text seldom holds a tab, so for tabs any two lines are enough.
+    """
+    if sum(len(cells) > 1 for _, cells in _split_sample(lines, "\t")) > 1:
+        return True
     for separator in _SEPARATORS:
         rows = _split_sample([line.replace(separator + " ", " ") for line in lines], separator)
         if len(rows) > 1 and all(len(cells) > 1 for _, cells in rows):

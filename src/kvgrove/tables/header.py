@@ -55,7 +55,7 @@ def _choose_by_names(lines: list[_TextLine], below_title: int, reading: TableRea
     if candidates:
         number = candidates[0].number
         hint = f" If line {number} is the header, give --header-line {number}."
-    elif header is not first:
+    elif header is not first or header.width == 1:
         hint = " If another line is the header, give --header-line N."
     columns = list(filter(None, header.cells))
     require_columns(reading.fields, columns, reading.place(header.number), hint)
