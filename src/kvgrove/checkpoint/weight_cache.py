@@ -42,13 +42,16 @@ class WeightCache(NamedTuple):
 
 
 class PackedFile:
-    """The file for one checkpoint, packed in one `form`. `layout` is all else that shapes it."""
+    """The cached file of one checkpoint's packed weights.
+
+    Each `form` of packing has a file of its own. A file with another `layout` is stale.
+    """
 
     def __init__(self, cache: WeightCache, checkpoint: Checkpoint, form: str, layout: str) -> None:
         self._cache, self._checkpoint = cache, checkpoint
-        name = digest(form, *(os.path.realpath(path) for path in checkpoint.file_stamps()))
-        self._path = cache.cache_dir / SUBFOLDER / f"{name}.kvweights"
         self._stamps = checkpoint.file_stamps()
+        name = digest(form, *map(os.path.realpath, self._stamps))
+        self._path = cache.cache_dir / SUBFOLDER / f"{name}.kvweights"
         config = json.dumps(checkpoint.config, sort_keys=True, default=str)
         self._source = digest(layout, config, repr(list(self._stamps.values())))
         self._writer: threading.Thread | None = None
@@ -101,14 +104,17 @@ class PackedFile:
                 unfinished.unlink(missing_ok=True)
 
     def _make_room(self, size: int) -> bool:
-        """Whether `size` bytes can fit the limit, and half of the room that the disk has."""
+        """Remove old files to make room for `size` bytes, and return whether to write them.
+
+        All files together stay within the limit, and within half of the disk's room for them.
+        """
         cache_dir, folder = self._cache.cache_dir, self._path.parent
         system.make_private_folder(cache_dir)
         system.make_private_folder(folder)
         system.check_owner(folder)
         self._path.unlink(missing_ok=True)  # It is stale or damaged.
         prune(cache_dir, None)
-        files = list(_files(cache_dir))
+        files = _files(cache_dir)
         if any(path.name.startswith(self._path.stem) for path, _ in files):
             return False  # Another process is writing the same.
         held = sum(status.st_size for _, status in files)

@@ -109,7 +109,7 @@ def prune(
     cache_dir: CacheDir = None,
     disk: Annotated[
         str | None,
-        typer.Option(metavar="SIZE", help="Keep this much each of state and of weights."),
+        typer.Option(metavar="SIZE", help="The most state to keep, and the most weights."),
     ] = None,
     older_than: Annotated[
         float | None, typer.Option(metavar="DAYS", help="Remove what was not used for this long.")
@@ -119,7 +119,7 @@ def prune(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Remove the least recently used blocks and weights. With no flag, only leftovers of kills."""
+    """Remove old state and packed weights. With no flag, remove what killed processes left."""
     path = _choose_folder(folder, cache_dir)
     limit = None if disk is None else _parse_disk(disk)
     if older_than is not None and not older_than >= 0:

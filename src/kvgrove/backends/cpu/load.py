@@ -16,9 +16,8 @@ class LoadedOnCpu(LoadedNatively):
 
     def free_and_total_memory(self) -> tuple[int, int]:
         # To the system, mapped weights look like a file cache that it could free.
-        return max(
-            system.free_memory() - self._native.weights.mapped_bytes, 0
-        ), system.total_memory()
+        free = system.free_memory() - self._native.weights.mapped_bytes
+        return max(free, 0), system.total_memory()
 
     def _read(self, plan: Model, checkpoint: Checkpoint, options: LoadOptions) -> None:
         self._native = CpuModel(

@@ -43,12 +43,12 @@ class Piece:
         return self._panels * _PANEL * (column + 4 * self._becomes_int16(kernels))
 
     def place(self, space: NDArray[np.uint8], kernels: _core.Target) -> None:
-        """Let it lie in `space`, which stays in use."""
+        """Make `space` the memory that holds this piece."""
         self._space = space.reshape(self._panels, -1)
         self._type = _core.WeightType["int16" if self._becomes_int16(kernels) else self.kind]
 
     def pack(self, kernels: _core.Target) -> None:
-        """Read the tensors into its place, which is all zeros."""
+        """Read the tensors into the piece's memory, which must be all zeros."""
         space, shape = self._space.reshape(-1), (self._in_features, len(self.columns))
         for part in self.parts:
             for block, columns in self._blocks(part):
