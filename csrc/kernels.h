@@ -77,6 +77,7 @@ struct InputBlock {
   float scale;
   // For each part of the weights' block, a term from the sum of its codes. See kernels/quantized.h.
   uint32_t terms[2];
+  uint32_t starts[2];  // For each part, only where kernels/winograd.h multiplies.
 };
 
 // A run of a linear op's input, for int16 weights: value = scale * code.

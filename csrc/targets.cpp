@@ -10,8 +10,8 @@
 
 namespace kvgrove {
 namespace targets {
-extern const Kernels portable, avx2, avx2_int16, avx2_vnni_int16, avx512, avx512_int16, neon,
-    neon_int16, neon_dot_int16, neon_i8mm_int16;
+extern const Kernels portable, avx2, avx2_int16, avx2_vnni_int16, avx512, avx512_int16,
+    avx512_zen5_int16, neon, neon_int16, neon_dot_int16, neon_i8mm_int16;
 }
 
 namespace {
@@ -42,7 +42,13 @@ void add_targets(std::vector<const Kernels*>& found) {
 #endif
   if (!has(more.b, 16, 30, 31) || !has(saved, 5, 6, 7)) return;  // AVX-512 F, BW and VL.
   found.push_back(&targets::avx512);
-  if (has(more.c, 11)) found.push_back(&targets::avx512_int16);  // VNNI.
+  if (!has(more.c, 11)) return;  // VNNI.
+  found.push_back(&targets::avx512_int16);
+  // AMD's family 1Ah or later. Intel's CPUs could run these kernels too, but more slowly.
+  const bool amd = Cpuid(0, 0).b == signature_AMD_ebx;
+  if (amd && (basic.a >> 8 & 15) + (basic.a >> 20 & 255) >= 0x1a) {
+    found.push_back(&targets::avx512_zen5_int16);
+  }
 }
 
 #elif defined(KVGROVE_HAS_NEON)

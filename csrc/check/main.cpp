@@ -18,7 +18,7 @@ namespace {
 using namespace kvgrove;
 
 // By family, of the plain model and of the hybrid. They change only with the arithmetic's version.
-constexpr uint32_t kHashes[][2] = {{0x012b30d0, 0x4cf5d6d7}, {0x55b2ee8e, 0x0d366ae2}};
+constexpr uint32_t kHashes[][2] = {{0x71d7b1a4, 0xe378cdb8}, {0x9be300ef, 0x538ac79d}};
 constexpr int kTokens = 320;  // More than a segment.
 
 uint32_t hash(const std::vector<float>& values) {
@@ -34,7 +34,7 @@ uint32_t hash(const std::vector<float>& values) {
 }
 
 bool report(const Kernels& target, const char* model, uint32_t own, bool passed) {
-  std::printf("%-16s %-8s %08x %s\n", target.name, model, own, passed ? "ok" : "DIFFERS");
+  std::printf("%-17s %-8s %08x %s\n", target.name, model, own, passed ? "ok" : "DIFFERS");
   return passed;
 }
 

@@ -2,7 +2,7 @@
 // They are whole numbers that never overflow, so every way to add them gives the same.
 #pragma once
 
-#include "vec.h"
+#include "forms.h"
 
 namespace kvgrove {
 namespace {
@@ -18,36 +18,32 @@ struct DotTile {
   int rows, vecs;
 };
 
-constexpr DotTile dot_tile([[maybe_unused]] int bits) {
 #if defined(KVGROVE_VNNI)
-  return {4, 2};
-#elif defined(KVGROVE_DOT)
-  return {2, 2};
-#elif defined(KVGROVE_AVX2)
-  return {2, bits == 8 ? 1 : 2};
+constexpr DotTile kDotTile{4, 2};
+#elif defined(KVGROVE_DOT) || defined(KVGROVE_AVX2)
+constexpr DotTile kDotTile{2, 2};
 #else
-  return {1, 1};
+constexpr DotTile kDotTile{1, 1};
+#endif
+
+// The largest size of an input's code, for weights of `bits` bits. Below 8 it leaves room in a byte
+// to add a weight's code, as winograd.h does.
+constexpr int input_limit(int bits) { return bits == 8 ? 127 : 128 - (1 << (bits - 1)); }
+
+// Whether two neighbouring codes of an input add up to at most 128 in size. CPUs with no dot
+// product of bytes add two products in 16 bits, which whole bytes would overflow.
+constexpr bool limits_pairs(int bits) { return bits > 4; }
+
+// Puts a block's codes in the form that the instructions take.
+template <class Form>
+KVGROVE_INLINE void make_ready(const WeightBlock& block, WeightBlock& ready) {
+  ready = block;
+#if defined(KVGROVE_DOT) && !defined(KVGROVE_I8MM)
+  if constexpr (Form::kBits == 8) {
+    for (Bits& word : ready.words) word ^= 0x80808080u;  // SDOT takes signed bytes.
+  }
 #endif
 }
-
-// A vector of columns' codes, in the form that the instructions take.
-template <int kBits>
-struct ReadyWords {
-  // Sums in 16 bits would overflow with whole bytes, so those go by nibbles.
-  static constexpr int kSlices = kBits == 8 && !kHasByteDots ? 2 : 1;
-  Bits slices[kSlices][kBlockWords];
-
-  KVGROVE_INLINE void take(const Bits (&words)[kBlockWords]) {
-    KVGROVE_UNROLL
-    for (int j = 0; j < kBlockWords; ++j) {
-      slices[0][j] = kSlices == 2 ? words[j] & 0x0f0f0f0fu : words[j];
-      if constexpr (kSlices == 2) slices[1][j] = words[j] >> 4 & 0x0f0f0f0fu;
-#if defined(KVGROVE_DOT) && !defined(KVGROVE_I8MM)
-      if constexpr (kBits == 8) slices[0][j] ^= 0x80808080u;  // SDOT takes signed bytes.
-#endif
-    }
-  }
-};
 
 template <int kRows, int kVecs, class Body>
 KVGROVE_INLINE void for_cells(Body body) {
@@ -61,20 +57,24 @@ KVGROVE_INLINE void for_cells(Body body) {
 // Each form of dot_words adds to dots[row][vec]: kCount words from `first` on, times the row's.
 #if defined(KVGROVE_VNNI)
 
-template <int kCount, int kBits, int kRows, int kVecs>
-KVGROVE_INLINE void dot_words(const ReadyWords<kBits>* words, const InputBlock* inputs, int first,
+// Adds each lane's four unsigned bytes times its four signed ones.
+KVGROVE_INLINE Ints add_quad_products(Ints sum, Bits codes, Bits x) {
+#if defined(KVGROVE_AVX512)
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
+#else
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(x));
+#endif
+  return sum;
+}
+
+template <int kBits, int kCount, int kRows, int kVecs>
+KVGROVE_INLINE void dot_words(const WeightBlock* blocks, const InputBlock* inputs, int first,
                               Ints (&dots)[kRows][kVecs]) {
   KVGROVE_UNROLL
   for (int j = first; j < first + kCount; ++j) {
     for_cells<kRows, kVecs>([&](int row, int vec) KVGROVE_INLINED {
-      const Bits codes = words[vec].slices[0][j], x = splat_word(inputs[row].codes + 4 * j);
-      Ints sum = dots[row][vec];
-#if defined(KVGROVE_AVX512)
-      asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
-#else
-      asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(x));
-#endif
-      dots[row][vec] = sum;
+      const Bits x = splat_word(inputs[row].codes + 4 * j);
+      dots[row][vec] = add_quad_products(dots[row][vec], blocks[vec].words[j], x);
     });
   }
 }
@@ -90,8 +90,8 @@ KVGROVE_INLINE int32x4_t add_dot(int32x4_t sum, Bits codes, int8x16_t x) {
 #endif
 }
 
-template <int kCount, int kBits, int kRows, int kVecs>
-KVGROVE_INLINE void dot_words(const ReadyWords<kBits>* words, const InputBlock* inputs, int first,
+template <int kBits, int kCount, int kRows, int kVecs>
+KVGROVE_INLINE void dot_words(const WeightBlock* blocks, const InputBlock* inputs, int first,
                               Ints (&dots)[kRows][kVecs]) {
   const auto quad = [&](int row, int j)
                         KVGROVE_INLINED { return vld1q_s8(inputs[row].codes + 4 * j); };
@@ -104,8 +104,8 @@ KVGROVE_INLINE void dot_words(const ReadyWords<kBits>* words, const InputBlock* 
       for (int j = first; j < first + kCount; j += 2) {
         const auto a = (int64x2_t)quad(0, j / 4 * 4), b = (int64x2_t)quad(1, j / 4 * 4);
         const auto x = (int8x16_t)(j % 4 ? vzip2q_s64(a, b) : vzip1q_s64(a, b));
-        const auto early = (uint32x4_t)words[vec].slices[0][j];
-        const auto late = (uint32x4_t)words[vec].slices[0][j + 1];
+        const auto early = (uint32x4_t)blocks[vec].words[j];
+        const auto late = (uint32x4_t)blocks[vec].words[j + 1];
         left = vusmmlaq_s32(left, (uint8x16_t)vzip1q_u32(early, late), x);
         right = vusmmlaq_s32(right, (uint8x16_t)vzip2q_u32(early, late), x);
       }
@@ -119,10 +119,10 @@ KVGROVE_INLINE void dot_words(const ReadyWords<kBits>* words, const InputBlock* 
     auto sum = (int32x4_t)dots[row][vec];
     KVGROVE_UNROLL
     for (int j = first; j < first + kCount; j += 4) {
-      const Bits* codes = words[vec].slices[0] + j;
+      const Bits* codes = blocks[vec].words + j;
       const int8x16_t x = quad(row, j);
 #if !defined(KVGROVE_I8MM)
-      if constexpr (kBits == 8) sum += vdupq_n_s32(128 * vaddlvq_s8(x));  // What `take` took off.
+      if constexpr (kBits == 8) sum += vdupq_n_s32(128 * vaddlvq_s8(x));  // What was taken off.
 #endif
       sum = add_dot<1>(add_dot<0>(sum, codes[0], x), codes[1], x);
       sum = add_dot<3>(add_dot<2>(sum, codes[2], x), codes[3], x);
@@ -133,7 +133,14 @@ KVGROVE_INLINE void dot_words(const ReadyWords<kBits>* words, const InputBlock* 
 
 #else
 
+// Unsigned bytes times signed bytes, neighbours together.
+KVGROVE_INLINE Shorts multiply_pairs(Bits codes, Bits x) {
+  const Shorts low = (Shorts)(x << 8) >> 8, high = (Shorts)x >> 8;
+  return ((Shorts)codes & 0xff) * low + ((Shorts)(codes >> 8) & 0xff) * high;
+}
+
 // Adds unsigned bytes times signed bytes, neighbours together. The caller keeps it in 16 bits.
+template <int kBits>
 KVGROVE_INLINE Shorts add_byte_products(Shorts sum, Bits codes, Bits x, bool fresh) {
 #if defined(KVGROVE_AVX2)  // A compiler would make all products first, and spill them.
   Shorts both;
@@ -144,89 +151,50 @@ KVGROVE_INLINE Shorts add_byte_products(Shorts sum, Bits codes, Bits x, bool fre
 #if defined(KVGROVE_AVX512)
   const Shorts both = (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)x);
 #elif defined(KVGROVE_NEON)
-  const int8x16_t a = (int8x16_t)codes, b = (int8x16_t)x;  // Codes are below 128.
-  const auto both =
-      (Shorts)vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+  const int8x16_t a = (int8x16_t)codes,
+                  b = (int8x16_t)x;  // Below 128, a code is a signed byte too.
+  const auto both = kBits == 8 ? multiply_pairs(codes, x)
+                               : (Shorts)vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)),
+                                                    vmull_high_s8(a, b));
 #else
-  const Shorts low = (Shorts)(x << 8) >> 8, high = (Shorts)x >> 8;
-  const Shorts both = ((Shorts)codes & 0xff) * low + ((Shorts)codes >> 8) * high;
+  const Shorts both = multiply_pairs(codes, x);
 #endif
   return fresh ? both : sum + both;
 #endif
 }
 
-// The sum of each lane's two halves, times `factor`.
-KVGROVE_INLINE Ints add_halves(Shorts pairs, int16_t factor) {
+// Adds each lane's two halves to `sum`.
+KVGROVE_INLINE Ints add_halves(Ints sum, Shorts pairs, [[maybe_unused]] bool in_order) {
 #if defined(KVGROVE_AVX512)
-  return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(factor));
+  return sum + (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
 #elif defined(KVGROVE_AVX2)
-  return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(factor));
+  sum += (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+  if (in_order) asm volatile("" : "+x"(sum));  // Or a compiler would add last, and spill.
+  return sum;
 #elif defined(KVGROVE_NEON)
-  return (Ints)vpaddlq_s16((int16x8_t)pairs) * int32_t{factor};
+  return (Ints)vpadalq_s16((int32x4_t)sum, (int16x8_t)pairs);
 #else
-  return (low_int16((Bits)pairs) + high_int16((Bits)pairs)) * int32_t{factor};
+  return sum + low_int16((Bits)pairs) + high_int16((Bits)pairs);
 #endif
 }
 
-template <int kCount, int kBits, int kRows, int kVecs>
-KVGROVE_INLINE void dot_words(const ReadyWords<kBits>* words, const InputBlock* inputs, int first,
+template <int kBits, int kCount, int kRows, int kVecs>
+KVGROVE_INLINE void dot_words(const WeightBlock* blocks, const InputBlock* inputs, int first,
                               Ints (&dots)[kRows][kVecs]) {
-  constexpr int kSlices = ReadyWords<kBits>::kSlices;
-  constexpr int kFitting = 128 >> (kBits / kSlices);  // Words whose sums fit in 16 bits.
+  constexpr int kFitting = (limits_pairs(kBits) ? 256 : 128) >> kBits;  // Words, in 16 bits.
   constexpr int kRun = kFitting < kCount ? kFitting : kCount;
+  Shorts pairs[kRows][kVecs] = {};
   KVGROVE_UNROLL
-  for (int done = 0; done < kCount; done += kRun) {
-    Shorts pairs[kRows][kVecs][kSlices] = {};
-    KVGROVE_UNROLL
-    for (int i = 0; i < kRun; ++i) {
-      const int j = first + done + i;
-      for_cells<kRows, kVecs>([&](int row, int vec) KVGROVE_INLINED {
-        const Bits x = splat_word(inputs[row].codes + 4 * j);
-        KVGROVE_UNROLL
-        for (int slice = 0; slice < kSlices; ++slice) {
-          Shorts& sum = pairs[row][vec][slice];
-          sum = add_byte_products(sum, words[vec].slices[slice][j], x, i == 0);
-        }
-      });
-    }
+  for (int i = 0; i < kCount; ++i) {
     for_cells<kRows, kVecs>([&](int row, int vec) KVGROVE_INLINED {
-      Ints total = add_halves(pairs[row][vec][0], 1);
-      if constexpr (kSlices == 2) total += add_halves(pairs[row][vec][1], 16);
-      dots[row][vec] += total;
+      const Bits x = splat_word(inputs[row].codes + 4 * (first + i));
+      Shorts& sum = pairs[row][vec];
+      sum = add_byte_products<kBits>(sum, blocks[vec].words[first + i], x, i % kRun == 0);
+      if (i % kRun == kRun - 1) dots[row][vec] = add_halves(dots[row][vec], sum, kRun < kCount);
     });
   }
 }
 
-#endif
-
-// With few rows it costs less to cut the input into nibbles than the weights. Then a code is
-// 16 * high + codes, each of them from -8 to 8, and whole bytes times those just fit in 16 bits.
-struct SplitBlock : InputBlock {
-  int8_t high[kBlockSize];
-
-  KVGROVE_INLINE void take(const InputBlock& whole) {
-    static_cast<InputBlock&>(*this) = whole;
-    for (int i = 0; i < kBlockSize; ++i) {
-      high[i] = static_cast<int8_t>((whole.codes[i] + 8) >> 4);
-      codes[i] = static_cast<int8_t>(whole.codes[i] - 16 * high[i]);
-    }
-  }
-};
-
-#if defined(KVGROVE_AVX2) && !defined(KVGROVE_VNNI)
-constexpr bool kSplitsInputs = true;
-
-KVGROVE_INLINE Ints dot_split(const Bits* words, const SplitBlock& input) {
-  Shorts low{}, high{};
-  KVGROVE_UNROLL
-  for (int j = 0; j < kBlockWords; ++j) {
-    low = add_byte_products(low, words[j], splat_word(input.codes + 4 * j), j == 0);
-    high = add_byte_products(high, words[j], splat_word(input.high + 4 * j), j == 0);
-  }
-  return add_halves(low, 1) + add_halves(high, 16);
-}
-#else
-constexpr bool kSplitsInputs = false;
 #endif
 
 }  // namespace

@@ -10,8 +10,7 @@
 
 #include <type_traits>
 
-#include "byte_dots.h"
-#include "forms.h"
+#include "winograd.h"
 
 namespace kvgrove {
 namespace {
@@ -29,9 +28,8 @@ KVGROVE_INLINE Vec splat_once(const void* from) {
 }
 
 // Adds kRows inputs times kVecs vectors of columns of one block to sums[kRows][kPanelWidth].
-template <class Form, int kRows, int kVecs, class Input>
-KVGROVE_INLINE void add_tile(const Input* inputs, const WeightBlock* blocks,
-                             const ReadyWords<Form::kBits>* words, float* sums) {
+template <class Form, int kRows, int kVecs, class Block>
+KVGROVE_INLINE void add_tile(const InputBlock* inputs, const Block* blocks, float* sums) {
   constexpr int kPartWords = kBlockWords / Form::kParts;
   // Where the start would cost an addition and take nothing off, converting gives the same sooner.
   constexpr bool kHasStart = Form::kZero || kHasByteDots;
@@ -39,14 +37,14 @@ KVGROVE_INLINE void add_tile(const Input* inputs, const WeightBlock* blocks,
   for (int part = 0; part < Form::kParts; ++part) {
     Ints dots[kRows][kVecs];
     for_cells<kRows, kVecs>([&](int row, int vec) KVGROVE_INLINED {
-      const Bits term = splat_word(inputs[row].terms + part);
-      dots[row][vec] = (Ints)(Form::kZero ? term : splat_bits(kHasStart ? kMagicBits : 0));
+      if constexpr (std::is_same_v<Block, CrossedBlock>) {
+        dots[row][vec] = (Ints)splat_word(inputs[row].starts + part) - blocks[vec].own[part];
+      } else {
+        const Bits term = splat_word(inputs[row].terms + part);
+        dots[row][vec] = (Ints)(Form::kZero ? term : splat_bits(kHasStart ? kMagicBits : 0));
+      }
     });
-    if constexpr (std::is_same_v<Input, SplitBlock>) {
-      dots[0][0] += dot_split(blocks->words, *inputs);
-    } else {
-      dot_words<kPartWords>(words, inputs, part * kPartWords, dots);
-    }
+    dot_words<Form::kBits, kPartWords>(blocks, inputs, part * kPartWords, dots);
     KVGROVE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Vec input_scale = splat_once(&inputs[row].scale);
@@ -66,9 +64,9 @@ KVGROVE_INLINE void add_tile(const Input* inputs, const WeightBlock* blocks,
 
 // Adds a block of `rows` inputs times one block of a panel, unpacked once, to
 // sums[rows][kPanelWidth]. It takes tiles of kRows rows while they last.
-template <class Form, int kRows, int kVecs, class Input>
-KVGROVE_INLINE void add_block(const Input* inputs, ptrdiff_t stride, int rows, const uint8_t* panel,
-                              int index, float* sums) {
+template <class Form, int kRows, int kVecs, class Block>
+KVGROVE_INLINE void add_block(const InputBlock* inputs, ptrdiff_t stride, int rows,
+                              const uint8_t* panel, int index, float* sums) {
   constexpr int kBytes = Form::kSuperBytes / Form::kBlocksPerSuper;
   constexpr int kShare = round_up(kBytes * kLanes / kPanelWidth, 64);
   const auto ahead = reinterpret_cast<uintptr_t>(panel) + size_t{kBytes} * index + Form::kLookahead;
@@ -77,30 +75,28 @@ KVGROVE_INLINE void add_block(const Input* inputs, ptrdiff_t stride, int rows, c
     for (int line = 0; line < kVecs * kShare; line += 64) {
       prefetch(ahead + column / kLanes * kShare + line);
     }
-    WeightBlock blocks[kVecs];
-    ReadyWords<Form::kBits> words[kVecs];
+    Block blocks[kVecs];
     KVGROVE_UNROLL
     for (int vec = 0; vec < kVecs; ++vec) {
-      blocks[vec] = Form::unpack(panel, index, column + vec * kLanes);
-      words[vec].take(blocks[vec].words);
+      make_ready<Form>(Form::unpack(panel, index, column + vec * kLanes), blocks[vec]);
     }
-    const Input *input = inputs, *end = inputs + rows;
+    const InputBlock *input = inputs, *end = inputs + rows;
     float* out = sums + column;
     for (; kRows > 1 && end - input >= kRows; input += kRows, out += kRows * kPanelWidth) {
       // The inputs of a wide matrix outgrow the second-level cache.
-      for (size_t at = 0; kVecs * kLanes == kPanelWidth && at < kRows * sizeof(Input); at += 64) {
-        prefetch(reinterpret_cast<uintptr_t>(input) + stride * sizeof(Input) + at);
+      for (size_t at = 0; kVecs * kLanes == kPanelWidth && at < kRows * sizeof *input; at += 64) {
+        prefetch(reinterpret_cast<uintptr_t>(input) + stride * sizeof *input + at);
       }
-      add_tile<Form, kRows, kVecs>(input, blocks, words, out);
+      add_tile<Form, kRows, kVecs>(input, blocks, out);
     }
     for (; input < end; ++input, out += kPanelWidth) {
-      add_tile<Form, 1, kVecs>(input, blocks, words, out);
+      add_tile<Form, 1, kVecs>(input, blocks, out);
     }
   }
 }
 
 // sums[panels][rows][kPanelWidth] = the rows times the panels.
-template <class Form, int kRows, int kVecs>
+template <class Form, int kRows, int kVecs, class Block = WeightBlock>
 __attribute__((noinline)) void multiply_blocks(const Linear& linear, Range rows, Panels panels,
                                                float* sums) {
   const Matrix matrix = linear.matrix;
@@ -111,31 +107,39 @@ __attribute__((noinline)) void multiply_blocks(const Linear& linear, Range rows,
   const ptrdiff_t stride = linear.input_stride;
   for (int i = 0; i < panels.count * count * kPanelWidth; i += kLanes) store(sums + i, Vec{});
   for (int index = 0; index < matrix.in_features / kBlockSize; ++index) {
-    const auto add = [&](const auto* own) KVGROVE_INLINED {
-      for (int panel = 0; panel < panels.count; ++panel) {
-        add_block<Form, kRows, kVecs>(own, stride, count,
-                                      weights + panel * panels.step * matrix.panel_bytes, index,
-                                      sums + panel * count * kPanelWidth);
-      }
-    };
-    if constexpr (kSplitsInputs && Form::kBits == 8 && kRows == 1) {
-      SplitBlock split[kStreamingRows];
-      for (int row = 0; row < count; ++row) split[row].take(inputs[index * stride + row]);
-      add(split);
-    } else {
-      add(inputs + index * stride);
+    for (int panel = 0; panel < panels.count; ++panel) {
+      add_block<Form, kRows, kVecs, Block>(inputs + index * stride, stride, count,
+                                           weights + panel * panels.step * matrix.panel_bytes,
+                                           index, sums + panel * count * kPanelWidth);
     }
   }
 }
 
 template <class Form>
 void multiply_quantized(const Linear& linear, Range rows, Panels panels, float* sums) {
-  constexpr DotTile kTile = dot_tile(Form::kBits);
-  if (kTile.rows > 1 && rows.end - rows.begin > kStreamingRows) {
-    multiply_blocks<Form, kTile.rows, kTile.vecs>(linear, rows, panels, sums);
+  const int count = rows.end - rows.begin;
+  if constexpr (kHasWinograd && Form::kBits < 8) {
+    if (count >= kWinogradRows)
+      return multiply_blocks<Form, 2, 2, CrossedBlock>(linear, rows, panels, sums);
+  }
+  if (kDotTile.rows > 1 && count > kStreamingRows) {
+    multiply_blocks<Form, kDotTile.rows, kDotTile.vecs>(linear, rows, panels, sums);
   } else {
     multiply_blocks<Form, 1, 1>(linear, rows, panels, sums);
   }
+}
+
+// The least scale that keeps a block's codes within the limits for weights of `bits` bits.
+KVGROVE_INLINE float scale_of(const float* input, int bits) {
+  typedef uint64_t Pairs __attribute__((vector_size(kLanes * 4)));
+  // Rounding may add 1 to the sum of a pair.
+  const float alone = 1.0f / input_limit(bits), together = limits_pairs(bits) ? 1.0f / 127 : 0;
+  float least[kBlockSize];
+  for (int i = 0; i < kBlockSize; i += kLanes) {
+    const Vec x = load(input + i), swapped = (Vec)((Pairs)x << 32 | (Pairs)x >> 32);
+    store(least + i, greater(magnitude(x) * alone, magnitude(x + swapped) * together));
+  }
+  return greater(top_of(least, 0, kBlockSize), 1e-32f);
 }
 
 // A term is where a dot product starts, or for weights with offsets the sum of the codes, as a
@@ -143,13 +147,12 @@ void multiply_quantized(const Linear& linear, Range rows, Panels panels, float* 
 void quantize(WeightType type, const float* input, int width, InputBlock* output,
               ptrdiff_t stride) {
   typedef int8_t Codes __attribute__((vector_size(kLanes)));
-  int zero = 0, parts = 1;
-  with_form(type, [&](auto form) { zero = form.kZero, parts = form.kParts; });
+  int zero = 0, parts = 1, bits = 8;
+  with_form(type, [&](auto form) { zero = form.kZero, parts = form.kParts, bits = form.kBits; });
   for (int first = 0; first < width; first += kBlockSize, input += kBlockSize) {
     InputBlock& block = output[first / kBlockSize * stride];
-    float sizes[kBlockSize];
-    for (int i = 0; i < kBlockSize; i += kLanes) store(sizes + i, magnitude(load(input + i)));
-    const float top = greater(top_of(sizes, 0, kBlockSize), 1e-30f), factor = 127 / top;
+    prefetch(reinterpret_cast<uintptr_t>(&block) + 2 * sizeof block);  // For the rows that follow.
+    const float scale = scale_of(input, bits), factor = 1 / scale;
     float halves[2];
     for (int half = 0; half < 2; ++half) {
       halves[half] = sum_over(half * kSumWidth, (half + 1) * kSumWidth, [&](int i) {
@@ -159,11 +162,15 @@ void quantize(WeightType type, const float* input, int width, InputBlock* output
       });
     }
     const float total = halves[0] + halves[1];
-    block.scale = top * (1.0f / 127) + total * 0;
+    block.scale = scale + total * 0;
     for (int part = 0; part < 2; ++part) {
-      const float sum = parts == 2 ? halves[part] : total;
-      store(block.terms + part, zero ? kMagic - zero * sum : sum);
+      const float sum = parts == 2 ? halves[part] : total, start = kMagic - zero * sum;
+      store(block.terms + part, zero ? start : sum);
+      store(block.starts + part, start);
     }
+#if defined(KVGROVE_WINOGRAD)
+    if (bits < 8) take_off_own(block, parts, input_limit(bits));
+#endif
   }
 }
 

@@ -228,6 +228,8 @@ KVGROVE_INLINE Bytes low_bytes(Bits words) {
   const __m128i joined =
       _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1));
   return load<Bytes>(&joined);
+#elif defined(KVGROVE_AVX512)  // GCC would move them one by one.
+  return (Bytes)_mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)words);
 #else
   return __builtin_convertvector(words, Bytes);
 #endif

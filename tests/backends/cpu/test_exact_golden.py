@@ -34,8 +34,8 @@ INT16 = {
         "llama": "29088d0277506ff5",
         "llama-wide": "69413b61fc68c14a",
         "llama-deep": "dd99f2bf2029fbc3",
-        "Q8_0": "b2641a7d11773560",
-        "Q4_K_M": "694e1ae389ca1da2",
+        "Q8_0": "fc9cd80c777c7bab",
+        "Q4_K_M": "4d9a5d8c364fbd0b",
     }
 }
 SEEDED_TOKENS = {1: [[411, 329, 370, 198, 422, 181], [285, 245, 43, 156, 177, 18]]}
@@ -118,6 +118,7 @@ def test_int16_is_the_default_and_each_of_its_targets_has_the_same_state(
             "avx512_int16",
             "avx512",
         ),
+        ("avx2 avx512 avx512_int16 avx512_zen5_int16", "avx512_zen5_int16", "avx512"),
         ("neon neon_int16 neon_dot_int16", "neon_dot_int16", "neon"),
         ("neon neon_int16 neon_dot_int16 neon_i8mm_int16", "neon_i8mm_int16", "neon"),
         ("", "portable", "portable"),

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from kvgrove import _core
+from kvgrove.backends.quant_layout import dequantize, panel_bytes
+from kvgrove.checkpoint.quantized import BLOCKS
 from tests.support.checks import assert_same_bits
 
 PANEL, NONE = _core.PANEL_WIDTH, _core.NO_BUFFER
@@ -80,6 +82,38 @@ def test_products_of_parallel_rows(target, in_features, size):
     assert (error <= TOLERANCE[target.family] * most).all()
     for count in (1, 2, 3):  # These stream the weights.
         assert_same_bits(run(program, count, len(weights)), found[:count])
+
+
+def extreme_blocks(kind):
+    """Rows of 256 weights, each of one byte over and over, but for its scales."""
+    values, layout = BLOCKS[kind]
+    stored = np.repeat(np.arange(256, dtype=np.uint8)[:, None], 256 // values * layout.itemsize, 1)
+    blocks = stored.view(layout)
+    if kind == "mxfp4":
+        blocks[layout.names[0]] = 127  # Its scale is a power of two.
+    else:
+        blocks["scales"] = np.float16(1 / 64).view(np.uint16)
+    return blocks
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_products_of_the_largest_codes(target, kind):
+    blocks, inputs = extreme_blocks(kind), np.float32(extreme_rows(256))
+    inputs = np.vstack([inputs, -inputs, inputs * np.tile(np.float32([1, 0]), 128)])
+    packed = np.zeros(len(blocks) // PANEL * panel_bytes(kind, 256), np.uint8)
+    matrix = packed, _core.WeightType[kind], 256, len(blocks)
+    _core.pack_rows(*matrix, blocks.view(np.uint8), np.arange(len(blocks), dtype=np.int32))
+    program = _core.Program(target, [256], [])
+    program.embed(float_matrix(inputs), 0, False)
+    program.linear(_core.Matrix(*matrix), 0, NONE, *PLAIN)
+
+    found = run(program, len(inputs), len(blocks))
+
+    weights = np.float64(dequantize(kind, blocks))
+    most = np.outer(np.abs(inputs).max(axis=1), np.abs(weights).sum(axis=1))
+    assert (np.abs(found - inputs @ weights.T) <= most / 120).all()  # Half a step of the inputs.
+    for count in (1, 5, 13):  # Each has kernels of its own.
+        assert_same_bits(run(program, count, len(blocks)), found[:count])
 
 
 @pytest.mark.parametrize("dim", [32, 256, 512])

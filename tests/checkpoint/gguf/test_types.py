@@ -137,7 +137,7 @@ def test_quantize_stays_near_the_stored_model(quantize, most, family, new_engine
 
 
 @pytest.mark.parametrize(
-    ("quantize", "golden"), [("int8", "4b1d14a118a73cf7"), ("int4", "1698bc78e09e40c3")]
+    ("quantize", "golden"), [("int8", "5bfb4c1437cb2aa7"), ("int4", "5709a0e338297eca")]
 )
 def test_quantize_gives_the_same_bits_on_every_cpu(quantize, golden, new_engine, tiny_model):
     engine = new_engine(tiny_model(dtype="f32"), quantize=quantize, precision="portable")

@@ -15,11 +15,11 @@ from kvgrove.errors import InvalidRequest
 
 # Raise this when any bit of any result changes. Saved state is then recomputed, never misread.
 ARITHMETIC_VERSION = 1
-BLOCKS_VERSION = 2  # Raise only this one if only quantised weights give other bits.
-_INT16_TRIAL = "170237134aab60d9"  # How the digest of that family's trial begins.
+BLOCKS_VERSION = 3  # Raise only this one if only quantised weights give other bits.
+_INT16_TRIAL = "bf5aae6155588e04"  # How the digest of that family's trial begins.
 
 _FASTEST_FIRST = (
-    *("avx512_int16", "avx2_vnni_int16", "avx2_int16"),
+    *("avx512_zen5_int16", "avx512_int16", "avx2_vnni_int16", "avx2_int16"),
     *("neon_i8mm_int16", "neon_dot_int16", "neon_int16"),
     *("avx512", "avx2", "neon", "portable"),
 )
