@@ -135,6 +135,29 @@ void with_block(WeightType type, Body body) {
   // clang-format on
 }
 
+// Four rows of bf16 that go to neighbouring columns, four pairs of each at a time.
+void put_four_rows(uint8_t* to, const uint8_t* rows, size_t row_bytes, size_t pairs) {
+  typedef uint32_t Quad __attribute__((vector_size(16)));
+  const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
+  for (size_t k = 0; k < pairs; k += 4, rows += sizeof(Quad)) {
+    Quad in[4];
+    for (int i = 0; i < 4; ++i) std::memcpy(in + i, rows + i * row_bytes, sizeof(Quad));
+    const Quad a = low(in[0], in[2]), b = low(in[1], in[3]);
+    const Quad c = high(in[0], in[2]), d = high(in[1], in[3]);
+    for (const Quad across : {low(a, b), high(a, b), low(c, d), high(c, d)}) {
+      std::memcpy(to, &across, sizeof across);
+      to += kPanelWidth * sizeof(uint32_t);
+    }
+  }
+}
+
+bool are_four_neighbours(const int32_t* columns) {
+  const int32_t first = columns[0];
+  return first % 4 == 0 && columns[1] == first + 1 && columns[2] == first + 2 &&
+         columns[3] == first + 3;
+}
+
 }  // namespace
 
 size_t stored_row_bytes(const Matrix& matrix) {
@@ -147,18 +170,27 @@ size_t stored_row_bytes(const Matrix& matrix) {
 void pack_rows(const Matrix& matrix, uint8_t* panels, const uint8_t* rows, const int32_t* columns,
                size_t count) {
   const size_t header = matrix.type == WeightType::kInt16 ? kScalesBytes : 0;
+  const bool is_bf16 = matrix.type == WeightType::kBf16 || matrix.type == WeightType::kInt16;
   with_block(matrix.type, [&](size_t values, size_t bytes, auto put) {
     const size_t blocks = matrix.in_features / values,
                  packed = (matrix.panel_bytes - header) / blocks;
     // A few lines of each row at a time, so that what they fill stays in the first-level cache.
     const size_t step = divide_up<size_t>(256, bytes);
     for (size_t first_row = 0; first_row < count; first_row += kPanelWidth) {
+      const size_t last_row = std::min(first_row + kPanelWidth, count);
       for (size_t first = 0; first < blocks; first += step) {
         const size_t last = std::min(first + step, blocks);
-        for (size_t row = first_row; row < std::min(first_row + kPanelWidth, count); ++row) {
+        for (size_t row = first_row; row < last_row; ++row) {
           const size_t place = columns[row];
           Column column{panels + place / kPanelWidth * matrix.panel_bytes + header + first * packed,
                         place % kPanelWidth};
+          if (is_bf16 && (last - first) % 4 == 0 && row + 4 <= last_row &&
+              are_four_neighbours(columns + row)) {
+            put_four_rows(column.at + column.lane * bytes, rows + (row * blocks + first) * bytes,
+                          blocks * bytes, last - first);
+            row += 3;
+            continue;
+          }
           for (size_t at = first; at < last; ++at) put(column, rows + (row * blocks + at) * bytes);
         }
       }

@@ -1,5 +1,6 @@
 """Packs stored tensors into panels, a block of rows at a time."""
 
+import heapq
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -50,15 +51,21 @@ class Piece:
     def pack(self, kernels: _core.Target) -> None:
         """Read the tensors into the piece's memory, which must be all zeros."""
         space, shape = self._space.reshape(-1), (self._in_features, len(self.columns))
-        for part in self.parts:
-            for block, columns in self._blocks(part):
-                block = self._converted(block, part.stored.dtype)
-                if self.matrix.in_features % 2:
-                    block = np.pad(block, ((0, 0), (0, 1)))
-                rows = np.ascontiguousarray(block).view(np.uint8)
-                _core.pack_rows(space, self._type, *shape, rows, columns.astype(np.int32))
+        missing = np.full(self._panels, _PANEL)
+        # The parts of a gated matrix share panels. Read in turn, they finish each in the cache.
+        blocks = heapq.merge(*map(self._blocks, self.parts), key=lambda each: each[1][0])
+        for block, columns, stored in blocks:
+            block = self._converted(block, stored)
+            if self.matrix.in_features % 2:
+                block = np.pad(block, ((0, 0), (0, 1)))
+            rows = np.ascontiguousarray(block).view(np.uint8)
+            _core.pack_rows(space, self._type, *shape, rows, columns.astype(np.int32))
+            if self._type is _core.WeightType.int16:
+                added = np.bincount(columns // _PANEL, minlength=self._panels)
+                missing -= added
+                self._to_int16(kernels, (added > 0) & (missing == 0))
         if self._type is _core.WeightType.int16:
-            kernels.convert_to_int16(space, *shape)
+            self._to_int16(kernels, missing > 0)
 
     def packed(self, columns: range | None = None) -> _core.Matrix:
         """All of it as the core takes it, or some whole panels."""
@@ -70,20 +77,24 @@ class Piece:
     def _becomes_int16(self, kernels: _core.Target) -> bool:
         return self.kind == "bf16" and kernels.family is _core.Family.int16
 
-    def _blocks(self, part: PlacedPart) -> Iterator[tuple[Array, NDArray[np.intp]]]:
-        """Blocks of stored rows, and the column of this piece that each row goes to."""
+    def _to_int16(self, kernels: _core.Target, chosen: NDArray[np.bool_]) -> None:
+        for panel in np.flatnonzero(chosen):
+            kernels.convert_to_int16(self._space[panel], self._in_features, _PANEL)
+
+    def _blocks(self, part: PlacedPart) -> Iterator[tuple[Array, NDArray[np.intp], str]]:
+        """Blocks of stored rows, the column of this piece that each row goes to, and their type."""
         as_stored = part.stored.dtype == self.kind and self.kind in BLOCKS
         values = _BLOCK_VALUES * (4 if as_stored else 1)
         rows = max(1, values // self._in_features // _PANEL) * _PANEL
         columns = part.columns - self.columns.start
         if self.matrix.experts is None:
             for block in part.stored.blocks(rows):
-                yield block, columns[: len(block)]
+                yield block, columns[: len(block)], part.stored.dtype
                 columns = columns[len(block) :]
             return
         for expert in part.stored.experts():
             for at in range(0, len(expert), rows):
-                yield expert[at : at + rows], columns[at : at + rows]
+                yield expert[at : at + rows], columns[at : at + rows], part.stored.dtype
             columns = columns + whole_panels(self.matrix.out_features)
 
     def _converted(self, block: Array, stored: str) -> Array:
