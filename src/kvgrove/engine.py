@@ -24,19 +24,17 @@ from kvgrove.calls.reply import Reply
 from kvgrove.calls.scores import Scores, score
 from kvgrove.checks import flag, token_ids, whole_number
 from kvgrove.errors import InvalidRequest
-from kvgrove.labels.ask import AskTask, ask
-from kvgrove.labels.fit.classifier import Classifier, ask_task, fit
-from kvgrove.labels.questions import Question
-from kvgrove.labels.row import Row
-from kvgrove.labels.templates.fill import fill
 from kvgrove.runtime.instance import Instance
 from kvgrove.runtime.options import Keywords
 from kvgrove.text.joins import Transcript
-from kvgrove.variants.result import Sweep
-from kvgrove.variants.sweep import sweep
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+    from kvgrove.labels.fit.classifier import Classifier
+    from kvgrove.labels.questions import Question
+    from kvgrove.labels.row import Row
+    from kvgrove.variants.result import Sweep
 
 One = str | Context | Sequence[int]
 Many = Iterable[One] | Mapping[str, Any]  # The mapping is a tokenizer's output.
@@ -359,6 +357,8 @@ class Engine:
         `calibrate` takes out how much the model favours each option over a sample of the records.
         """
         keywords = {"calibrate": calibrate, "on_error": on_error, "progress": progress}
+        from kvgrove.labels.templates.fill import fill
+
         return fill(self._instance, template, records, scope=scope, **keywords)
 
     @overload
@@ -395,6 +395,9 @@ class Engine:
         With `overflow="truncate"`, a subject that is too long keeps its start.
         A `Classifier` from `fit` can stand in for the questions.
         """
+        from kvgrove.labels.ask import ask
+        from kvgrove.labels.fit.classifier import ask_task
+
         task = ask_task(questions, instructions, columns, overflow)
         return ask(
             self._instance,
@@ -421,6 +424,9 @@ class Engine:
 
         `gold` maps a question's name to the column of its answers. Others are asked as they are.
         """
+        from kvgrove.labels.ask import AskTask
+        from kvgrove.labels.fit.classifier import fit
+
         task = AskTask(questions, instructions, columns)
         return fit(self._instance, known, task, gold, scope, progress)
 
@@ -479,6 +485,8 @@ class Engine:
         `measure(variant, some_items)` gives a number for each item, and higher is better. The
         leader is tested on items that were set aside. A sweep goes on from its `resume` file.
         """
+        from kvgrove.variants.sweep import sweep
+
         return sweep(self._instance, self, self._open, candidates, measure, items, resume, progress)
 
     def save(self, path: str | os.PathLike[str]) -> None:

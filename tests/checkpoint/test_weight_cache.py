@@ -149,6 +149,16 @@ def test_mapped_weights_do_not_count_as_free_memory(start, new_engine, cache, mo
     assert new_engine().stats().memory_limit - mapped == start().mapped // 4 > 0
 
 
+def test_nor_do_a_drafters(start, new_engine, cache, tiny_folder, monkeypatch):
+    start(draft=tiny_folder)
+    monkeypatch.setattr(system, "free_memory", lambda: 4 << 30)
+
+    both = new_engine(cache_dir=cache, draft=tiny_folder).stats().memory_limit
+
+    alone = new_engine(cache_dir=cache).stats().memory_limit
+    assert alone - both == start(quantize="int8").mapped // 4 > 0
+
+
 def test_the_cache_commands_list_check_and_remove_them(start, cache, tiny_folder):
     start()
     [path], stranger = files(cache), cache / weight_cache.SUBFOLDER / "notes.txt"

@@ -99,6 +99,18 @@ def test_a_forked_child_is_refused_and_the_parent_works_on(tiny_folder):
     assert printed.split() == ["True"] * 5 + ["0", "True"]
 
 
+def test_labelling_is_imported_on_first_use():
+    printed = run_python(
+        """
+        import sys, kvgrove
+        print("kvgrove.labels" in sys.modules, {*kvgrove.__all__} <= {*dir(kvgrove)})
+        from kvgrove import *
+        print(Question.__name__, hasattr(kvgrove, "nothing"))
+        """
+    )
+    assert printed.split() == ["False", "True", "Question", "False"]
+
+
 def test_a_program_may_end_with_a_job_running_and_never_imports_torch(tiny_folder):
     printed = run_python(
         """

@@ -46,4 +46,6 @@ def open_draft(
             f"{subject} has other tokens than the model, so it cannot draft for it. Choose a "
             "smaller model with the same tokenizer, or leave draft out."
         )
+    if isinstance(model, LoadedOnCpu) and isinstance(drafter, LoadedOnCpu):
+        model.mapped_bytes += drafter.mapped_bytes
     return drafter

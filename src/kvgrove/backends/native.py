@@ -49,6 +49,7 @@ class LoadedNatively(ABC):
             self._config, self._names = checkpoint.config, identity.distinct_names(checkpoint)
             plan = build_model(self._config, self._names, scaling, asked)
             check_context(asked, plan.context_size, plan.rope)
+            self._prepare(plan, checkpoint, options)
             self.tokenizer = options.tokenizer or read_tokenizer(checkpoint)
             configs = checkpoint.generation_config, checkpoint.config
             self.eos_ids = read_eos_ids(*configs, self.tokenizer, plan.vocab_size)
@@ -91,6 +92,9 @@ class LoadedNatively(ABC):
 
     def check_weights(self) -> None:  # noqa: B027
         """Nothing to check: the weights are our own copy, which nobody else can change."""
+
+    def _prepare(self, plan: Model, checkpoint: Checkpoint, options: LoadOptions) -> None:  # noqa: B027
+        """Start what can go on while the tokenizer is built."""
 
     @abstractmethod
     def _read(self, plan: Model, checkpoint: Checkpoint, options: LoadOptions) -> None:

@@ -77,6 +77,7 @@ class CardCheck:
 
         report("computing a few layers on the CPU")
         on_cpu = CpuModel(model, checkpoint, threads, portable=False, quantize=quantize)
+        on_cpu.weights.read(on_cpu.target, threads)
         with self._on_cpu(on_cpu) as engine:
             self._text = ways.random_text(engine, sizes)
             # An embedding is as large as what it is added to, so a fault in steering will show.

@@ -38,7 +38,10 @@ _SLOT_COLUMNS = [SPAN_COLUMNS.index(name) for name in ("state_in", "state_out", 
 
 
 class CpuModel:
-    """What an engine shares with its variants: weights, kernels, threads and room for logits."""
+    """What an engine shares with its variants: weights, kernels, threads and room for logits.
+
+    It can run once `weights.read` has been called.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,7 @@ class CpuModel:
             self.arithmetic += ", types side by side"
         if self.weights.is_quantized:
             self.arithmetic += f", blocks-{BLOCKS_VERSION}"
-        self.weights.read(checkpoint, self.target, threads, cache)
+        self.weights.look_up(checkpoint, self.target, threads, cache)
         self.workers = _core.Workers(threads)
         self.has_backend = False
         self._logits = np.empty((0, whole_panels(model.vocab_size)), np.float32)

@@ -13,16 +13,21 @@ class LoadedOnCpu(LoadedNatively):
     """A checkpoint's weights, packed for this CPU. See `LoadedModel`."""
 
     chunk_size = 288
+    mapped_bytes: int  # Its own and its drafter's.
 
     def free_and_total_memory(self) -> tuple[int, int]:
         # To the system, mapped weights look like a file cache that it could free.
-        free = system.free_memory() - self._native.weights.mapped_bytes
+        free = system.free_memory() - self.mapped_bytes
         return max(free, 0), system.total_memory()
 
-    def _read(self, plan: Model, checkpoint: Checkpoint, options: LoadOptions) -> None:
+    def _prepare(self, plan: Model, checkpoint: Checkpoint, options: LoadOptions) -> None:
         self._native = CpuModel(
             plan, checkpoint, options.threads, options.portable, options.quantize, options.cache
         )
+
+    def _read(self, plan: Model, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        self._native.weights.read(self._native.target, options.threads)
+        self.mapped_bytes = self._native.weights.mapped_bytes
         self.kernels, self.arithmetic = self._native.target.name, self._native.arithmetic
 
     def _open_backend(self, plan: Model, variant: Variant, memory: int) -> Backend:

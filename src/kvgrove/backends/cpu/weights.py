@@ -1,10 +1,11 @@
 """Reads a model's weights once, into the panels that the kernels take."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import repeat
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvgrove import _core, system
 from kvgrove.backends.cpu.memory import Region
@@ -32,6 +33,7 @@ class Weights:
     def __init__(self, model: ops.Model, checkpoint: Checkpoint, quantize: str | None) -> None:
         self.matrices: dict[ops.Matrix, Packing] = {}
         self.file: PackedFile | None = None
+        self._cached: Future[NDArray[np.uint8] | None] | None = None
         self.mapped_bytes, self._quantize = 0, quantize
         for op in model.ops:
             for matrix in ops.matrices_of(op):
@@ -51,18 +53,24 @@ class Weights:
         self.is_quantized = any(piece.kind in BLOCKS for piece in self._pieces)
         self.spread = any(each.spread and not key.experts for key, each in self.matrices.items())
 
-    def read(
+    def look_up(
         self, checkpoint: Checkpoint, target: _core.Target, threads: int, cache: WeightCache | None
     ) -> None:
-        """Get every piece in the form that these kernels multiply: from `cache`, or by packing."""
-        sizes = [piece.size(target) for piece in self._pieces]
-        total, mapped = sum(sizes), None
+        """Begin to check the file that `cache` may have for these kernels. `read` waits for it."""
+        total = sum(piece.size(target) for piece in self._pieces)
         _check_room(total, self.is_quantized)
         if cache is not None and total >= weight_cache.SMALLEST:
             layout = [(piece.matrix, piece.kind, piece.columns) for piece in self._pieces]
             form = f"{target.family.name} {self._quantize}"
             self.file = PackedFile(cache, checkpoint, form, f"{_PACKING_VERSION} {layout}")
-            mapped = self.file.map(total, threads)
+            checker = ThreadPoolExecutor(1, "kvgrove-weights")
+            self._cached = checker.submit(self.file.map, total, threads)
+            checker.shutdown(wait=False)
+
+    def read(self, target: _core.Target, threads: int) -> None:
+        """Get every piece in the form that these kernels multiply, by mapping or by packing."""
+        sizes = [piece.size(target) for piece in self._pieces]
+        total, mapped = sum(sizes), None if self._cached is None else self._cached.result()
         # One region, in the order of use: a kernel then prefetches from a matrix into the next.
         whole = Region(total).bytes if mapped is None else mapped
         for piece, space in zip(self._pieces, np.split(whole, np.cumsum(sizes[:-1])), strict=True):
