@@ -70,21 +70,23 @@ KVGROVE_INLINE void add_block(const InputBlock* inputs, ptrdiff_t stride, int ro
   constexpr int kBytes = Form::kSuperBytes / Form::kBlocksPerSuper;
   constexpr int kShare = round_up(kBytes * kLanes / kPanelWidth, 64);
   const auto ahead = reinterpret_cast<uintptr_t>(panel) + size_t{kBytes} * index + Form::kLookahead;
+  // Many rows of a wide matrix outgrow the second-level cache. With few, this would hold up
+  // weights.
+  const bool fetches_inputs = kVecs * kLanes == kPanelWidth && rows > 32;
   for (int column = 0; column < kPanelWidth; column += kVecs * kLanes) {
-    KVGROVE_UNROLL
-    for (int line = 0; line < kVecs * kShare; line += 64) {
-      prefetch(ahead + column / kLanes * kShare + line);
-    }
     Block blocks[kVecs];
     KVGROVE_UNROLL
     for (int vec = 0; vec < kVecs; ++vec) {
+      KVGROVE_UNROLL
+      for (int line = 0; line < kShare; line += 64) {
+        prefetch(ahead + (column / kLanes + vec) * kShare + line);
+      }
       make_ready<Form>(Form::unpack(panel, index, column + vec * kLanes), blocks[vec]);
     }
     const InputBlock *input = inputs, *end = inputs + rows;
     float* out = sums + column;
     for (; kRows > 1 && end - input >= kRows; input += kRows, out += kRows * kPanelWidth) {
-      // The inputs of a wide matrix outgrow the second-level cache.
-      for (size_t at = 0; kVecs * kLanes == kPanelWidth && at < kRows * sizeof *input; at += 64) {
+      for (size_t at = 0; fetches_inputs && at < kRows * sizeof *input; at += 64) {
         prefetch(reinterpret_cast<uintptr_t>(input) + stride * sizeof *input + at);
       }
       add_tile<Form, kRows, kVecs>(input, blocks, out);
@@ -119,8 +121,9 @@ template <class Form>
 void multiply_quantized(const Linear& linear, Range rows, Panels panels, float* sums) {
   const int count = rows.end - rows.begin;
   if constexpr (kHasWinograd && Form::kBits < 8) {
-    if (count >= kWinogradRows)
+    if (count >= kWinogradRows) {
       return multiply_blocks<Form, 2, 2, CrossedBlock>(linear, rows, panels, sums);
+    }
   }
   if (kDotTile.rows > 1 && count > kStreamingRows) {
     multiply_blocks<Form, kDotTile.rows, kDotTile.vecs>(linear, rows, panels, sums);

@@ -80,7 +80,11 @@ static_assert(kStreams <= kMaxBlockPanels);
 
 // It takes an integer, as the address may be past the end of an array.
 KVGROVE_INLINE void prefetch(uintptr_t address) {
+#if defined(KVGROVE_AVX512) || defined(KVGROVE_AVX2)  // GCC would reorder them, which is slower.
+  asm volatile("prefetcht0 %0" : : "m"(*reinterpret_cast<const char*>(address)));
+#else
   __builtin_prefetch(reinterpret_cast<const void*>(address));
+#endif
 }
 
 template <class T>
