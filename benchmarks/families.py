@@ -76,7 +76,8 @@ def speed(
     rows = [[path.name, "kvgrove, s", *(f"{peer}'s time over ours" for peer in peers)]]
     with kvgrove.load(path, threads=options.threads, speculate=False) as engine:
         engine.generate(take(text, WARM_UP_PROMPT), max_tokens=WARM_UP_TOKENS, ignore_eos=True)
-        for name, (prompt, new_tokens) in work.items():
+        for name in options.workloads:
+            prompt, new_tokens = work[name]
             ours, theirs = [], {peer: [] for peer in peers.values()}
             for _ in range(options.rounds):
                 engine.clear()
@@ -134,6 +135,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--ik", type=Path, help="the folder of ik_llama.cpp's llama-bench, as another peer")
     add("--types", nargs="+", default=["Q8_0", "Q4_K_M"], help="as llama-quantize names them")
     add("--items", type=positive, default=512, help="in label's first call (default: 512)")
+    both = ["cold", "decode"]
+    add("--workloads", nargs="+", choices=both, default=both, help="of speed")
     add("--rounds", type=positive, default=1, help="of speed")
     add("--work-dir", type=Path, default=ROOT / "build" / "benchmarks", help="for models")
     add("--chart", type=Path, metavar="PNG", help="also draw the times of speed")
