@@ -151,8 +151,8 @@ KVGROVE_INLINE Shorts add_byte_products(Shorts sum, Bits codes, Bits x, bool fre
 #if defined(KVGROVE_AVX512)
   const Shorts both = (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)x);
 #elif defined(KVGROVE_NEON)
-  const int8x16_t a = (int8x16_t)codes,
-                  b = (int8x16_t)x;  // Below 128, a code is a signed byte too.
+  // Below 128, a code is a signed byte too.
+  const int8x16_t a = (int8x16_t)codes, b = (int8x16_t)x;
   const auto both = kBits == 8 ? multiply_pairs(codes, x)
                                : (Shorts)vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)),
                                                     vmull_high_s8(a, b));
