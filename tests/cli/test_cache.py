@@ -150,7 +150,10 @@ def test_a_bad_flag_removes_nothing(run, folder, flags):
     assert hits(folder) == (70, 72)
 
 
-def test_inspect_prints_a_files_text_or_its_messages(run, engine, tiny_folder, gpt2_folder):
+def test_inspect_prints_a_files_text_or_its_messages(
+    engine, tiny_folder, gpt2_folder, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     engine.context("The story of a tree.").save("state")
     run_here(
         ["chat", "-m", tiny_folder, "--session", "chat", "--max-tokens", "2"],
