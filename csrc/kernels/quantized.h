@@ -70,8 +70,8 @@ KVGROVE_INLINE void add_block(const InputBlock* inputs, ptrdiff_t stride, int ro
   constexpr int kBytes = Form::kSuperBytes / Form::kBlocksPerSuper;
   constexpr int kShare = round_up(kBytes * kLanes / kPanelWidth, 64);
   const auto ahead = reinterpret_cast<uintptr_t>(panel) + size_t{kBytes} * index + Form::kLookahead;
-  // Many rows of a wide matrix outgrow the second-level cache. With few, this would hold up
-  // weights.
+  // Many rows of input outgrow the second-level cache, so they are fetched ahead. With few rows,
+  // that would only delay the weights.
   const bool fetches_inputs = kVecs * kLanes == kPanelWidth && rows > 32;
   for (int column = 0; column < kPanelWidth; column += kVecs * kLanes) {
     Block blocks[kVecs];
